@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks.common import RESULTS, require_gpu, save
+from linearard_dist.config.evaluation import NEEDLE_TASKS
 from linearard_dist.config.reader import load_recipe
-from linearard_dist.config.schema import NEEDLE_TASKS
 from linearard_dist.data.sources import read_documents
 from linearard_dist.data.tokens import TokenStream
 from linearard_dist.evaluation import results

@@ -47,7 +47,8 @@ def plan(
 
     loaded = load_recipe(recipe, overrides or ())
     from linearard_dist.models.spec import read_spec
-    from linearard_dist.planning import describe, layout, proposal
+    from linearard_dist.parallel import layout
+    from linearard_dist.planning import describe, proposal
     from linearard_dist.planning.plan import Hardware, make_plan
 
     hardware = Hardware("cuda", gpu_gib, bf16=True)
@@ -73,8 +74,8 @@ def evaluate(
     task_folder: Annotated[Path | None, Option(help="With --official: your own lm-eval tasks.", exists=True)] = None,
 ) -> None:
     """Measure short text, long text and retrieval, and write a report."""
+    from linearard_dist.config.evaluation import Eval
     from linearard_dist.config.reader import validate
-    from linearard_dist.config.schema import Eval
 
     overrides = [override.removeprefix("eval.") for override in overrides or ()]
     settings = validate(Eval, {}, overrides)

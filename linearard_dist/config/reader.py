@@ -1,6 +1,7 @@
 """From a YAML file or a built-in name, plus `key=value` overrides, to a checked recipe."""
 
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,6 @@ import yaml
 
 from linearard_dist.config.schema import Recipe
 from linearard_dist.config.values import Section
-from linearard_dist.data.decoding import detect_encoding
 from linearard_dist.errors import InputError, first_line, suggest
 
 BUILT_IN = Path(__file__).parent.parent / "recipes"
@@ -74,7 +74,7 @@ def recipe_text(source: str | Path) -> str:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path}: a recipe may take at most {MAX_BYTES // 1024} KiB. Is this the right file?")
-        return io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw)).read()
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeError:

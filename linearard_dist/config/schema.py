@@ -1,14 +1,15 @@
-"""Every key of a recipe. docs/recipes.md is the reference for users."""
+"""A recipe's keys. docs/recipes.md is the reference for users."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from linearard_dist.config.data import Data, Echo, Skip
+from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.values import (
     Count,
     CountOrZero,
     Location,
-    Locations,
     Positive,
     Section,
     Share,
@@ -27,8 +28,6 @@ ROPE_KEYS = {
     "longrope": ("attention_factor", "short_factor", "long_factor"),
     "base": ("rope_theta",),
 }
-NEEDLE_TASKS = ("single", "multi_key", "multi_value", "multi_query")
-TASKS = (*NEEDLE_TASKS, "variable_tracking", "common_words", "frequent_words")
 
 
 def _layer_choice(value: Any) -> Any:
@@ -89,17 +88,6 @@ class Tune(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
-class Data(Section):
-    source: Locations
-    validation: Locations | None = None
-    column: str | None = None
-    encoding: str | None = None
-    subset: str | None = None
-    split: str = "train"
-    validation_split: str = "validation"
-    repeat: bool = False
-
-
 class Parallel(Section):
     teachers: CountOrZero | None = None
     students: Count | None = None
@@ -122,24 +110,9 @@ class Optimizer(Section):
     weight_decay: Weight = 0.0
 
 
-class Checkpoint(Section):
+class Saving(Section):
     every: CountOrZero = 50
     keep: Count = 2
-
-
-class Eval(Section):
-    """What is left unset is sized to the machine and the model."""
-
-    enabled: bool = True
-    seed: CountOrZero = 0
-    short_len: Annotated[Count, Field(ge=2)] | None = None
-    short_windows: Count | None = None
-    long_windows: CountOrZero | None = None
-    lengths: (
-        Annotated[tuple[Annotated[Count, Field(ge=2)], ...], Field(min_length=1), BeforeValidator(as_list)] | None
-    ) = None
-    tasks: Annotated[tuple[Annotated[str, one_of(*TASKS)], ...], BeforeValidator(as_list)] | None = None
-    samples: CountOrZero | None = None
 
 
 class Wandb(Section):
@@ -170,33 +143,6 @@ class LongTeacher(Section):
     near: Count | None = None
     group: Count | None = None
     allow_out_of_range: bool = False
-
-
-class Skip(Section):
-    share: Share = 0.5
-    gaps: Count = 2
-
-    @classmethod
-    def expand_shorthand(cls, given: Any) -> Any:
-        return {"share": given} if isinstance(given, str | float | int) else given
-
-
-class Echo(Section):
-    per_4k: Weight = 24.0
-    min_len: Count = 8
-    max_len: Count = 24
-    lookalikes: Count = 1
-    weight: Weight = 1.0
-
-    @classmethod
-    def expand_shorthand(cls, given: Any) -> Any:
-        return {"per_4k": given} if isinstance(given, str | float | int) else given
-
-    @model_validator(mode="after")
-    def _lengths_in_order(self) -> Self:
-        if self.min_len > self.max_len:
-            raise ValueError(f"min_len ({self.min_len}) must not exceed max_len ({self.max_len})")
-        return self
 
 
 class Part(Section):
@@ -241,7 +187,7 @@ class Recipe(Section):
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     deepspeed: Location | None = None
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: Saving = Saving()
     eval: Eval = Eval()
     wandb: Wandb | None = None
     stages: Annotated[tuple[Stage, ...], Field(min_length=1)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from linearard_dist.config.schema import Echo
+from linearard_dist.config.data import Echo
 from linearard_dist.data.tokens import Vocabulary
 
 

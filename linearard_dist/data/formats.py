@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from linearard_dist.config.schema import Data
+from linearard_dist.config.data import Data
 from linearard_dist.data.decoding import MAX_RECORD_CHARS, check_decoded, lines_of, open_bytes, open_text, too_long
 from linearard_dist.data.documents import DEFAULT_COLUMNS, Document, fold, from_cell, from_rows, pick_column
 from linearard_dist.errors import InputError, first_line

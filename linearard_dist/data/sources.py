@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from linearard_dist.config.schema import Data
+from linearard_dist.config.data import Data
 from linearard_dist.data.documents import Document, from_rows
 from linearard_dist.data.formats import READERS, extension
 from linearard_dist.errors import InputError, first_line

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linearard_dist.config.schema import Data
+from linearard_dist.config.data import Data
 from linearard_dist.data.documents import Document
 from linearard_dist.data.sources import find_paths, read_documents
 from linearard_dist.errors import InputError

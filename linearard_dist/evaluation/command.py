@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.reader import validate
-from linearard_dist.config.schema import Eval
 from linearard_dist.data.tokens import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation import results

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linearard_dist.config.schema import NEEDLE_TASKS
+from linearard_dist.config.evaluation import NEEDLE_TASKS
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation import statistics
 from linearard_dist.evaluation.suite import Suite

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from linearard_dist.config.schema import TASKS, Eval
+from linearard_dist.config.evaluation import TASKS, Eval
 
 CPU_MAX_LENGTH = 512
 LARGE_MODEL = 1e9

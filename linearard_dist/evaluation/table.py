@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from linearard_dist.config.schema import TASKS
+from linearard_dist.config.evaluation import TASKS
 from linearard_dist.evaluation.results import LABELS
 from linearard_dist.evaluation.statistics import Estimate
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from linearard_dist.config.schema import TASKS
+from linearard_dist.config.evaluation import TASKS
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _ADJECTIVES = """amber ancient bitter brave broad calm clever cold crimson distant dusty eager faint fierce gentle

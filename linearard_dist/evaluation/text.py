@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from linearard_dist.config.data import Data
 from linearard_dist.config.reader import validate
-from linearard_dist.config.schema import Data
 from linearard_dist.data.sources import BUILT_IN_TEXT, read_documents
 from linearard_dist.data.tokens import MIN_HELD_OUT, TokenStream, build_corpus
 from linearard_dist.errors import InputError

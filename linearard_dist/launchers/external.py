@@ -49,7 +49,7 @@ def _rendezvous(recipe: Recipe) -> tuple[Any, int, int]:
         raise InputError("no launcher found: start this with `deepspeed` or `torchrun`, or use `linearard train`")
     import torch.distributed as dist
 
-    from linearard_dist.distributed.peers import store_timeout
+    from linearard_dist.parallel.peers import store_timeout
 
     where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     taken = InputError(f"--master_port: another job or program listens on {where}: choose another port")
@@ -80,8 +80,8 @@ def main() -> int:
         _print(error)
         return error.exit_status
 
-    from linearard_dist.distributed.peers import Launch
     from linearard_dist.launchers.common import device_for, stop_on_signals
+    from linearard_dist.parallel.peers import Launch
     from linearard_dist.training.worker import run_worker
 
     stop = stop_on_signals()

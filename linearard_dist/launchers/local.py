@@ -16,10 +16,10 @@ import torch
 from torch.distributed import TCPStore
 
 from linearard_dist.config.schema import Recipe
-from linearard_dist.distributed.peers import Launch, store_timeout
 from linearard_dist.errors import JobError, RankLostError
 from linearard_dist.launchers.common import device_for, stop_on_signals
-from linearard_dist.planning.layout import Layout, wanted_size
+from linearard_dist.parallel.layout import Layout, wanted_size
+from linearard_dist.parallel.peers import Launch, store_timeout
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs.folder import RunFolder
 

@@ -23,11 +23,11 @@ import torch.distributed as dist
 
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
-from linearard_dist.distributed.peers import Launch, store_timeout
 from linearard_dist.errors import InputError, JobError, RankLostError, first_line
 from linearard_dist.launchers.common import stop_on_signals
 from linearard_dist.launchers.mailbox import Mailbox
-from linearard_dist.planning.layout import Layout, wanted_size
+from linearard_dist.parallel.layout import Layout, wanted_size
+from linearard_dist.parallel.peers import Launch, store_timeout
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs.folder import RunFolder
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from linearard_dist.config.schema import Layers, Part
 from linearard_dist.errors import InputError
-from linearard_dist.models.shard import Tap
 from linearard_dist.models.spec import ModelSpec
+from linearard_dist.parallel.shard import Tap
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from linearard_dist.losses.base import Outputs, Term
-from linearard_dist.models.shard import Tap
 from linearard_dist.ops.vocabulary import vocabulary_loss
+from linearard_dist.parallel.shard import Tap
 
 
 class Head(nn.Module):

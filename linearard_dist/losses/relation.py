@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from linearard_dist.losses.base import Outputs, Term
-from linearard_dist.models.shard import Tap
 from linearard_dist.ops.kl import relation_kl
+from linearard_dist.parallel.shard import Tap
 
 
 class Relation(Term):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearard_dist.models.exchange import gather_heads, gather_tokens
 from linearard_dist.models.recompute import recomputed
 from linearard_dist.models.rope import Grouping, Rotary
-from linearard_dist.models.shard import Shard, Tap
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.ops.attention import causal_attention, grouped_attention
 from linearard_dist.ops.elementwise import Angles, rotate
+from linearard_dist.parallel.exchange import gather_heads, gather_tokens
+from linearard_dist.parallel.shard import Shard, Tap
 
 
 @dataclass(frozen=True)

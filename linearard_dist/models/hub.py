@@ -1,8 +1,6 @@
 """Reading a model's files, from a folder or the Hub, with errors that say what to do."""
 
 import contextlib
-import hashlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,6 @@ from linearard_dist.errors import InputError, first_line
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 COMPANION_FILES = (*TOKENIZER_FILES, "chat_template.*", "additional_chat_templates/*", "generation_config.json")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
-_PROBE_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -79,17 +76,9 @@ def load_model(model: str, config: Any, dtype: torch.dtype, trust_remote_code: b
     return loaded
 
 
-def fingerprint(model: str, config: Any) -> str:
-    """Tells base models apart without reading them whole: the RoPE settings, and samples of every weight file."""
-    digest = hashlib.sha256(json.dumps([config.rope_parameters["rope_theta"], config.num_hidden_layers]).encode())
+def weight_files(model: str) -> list[Path]:
+    """A Hub model's are downloaded."""
     for pattern in _WEIGHT_FILES:
-        files = sorted(local_folder(model, (pattern,)).glob(pattern))
-        for path in files:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for sixteenth in range(17):
-                    file.seek(max(size - _PROBE_BYTES, 0) * sixteenth // 16)
-                    digest.update(file.read(_PROBE_BYTES))
-        if files:
-            return digest.hexdigest()
+        if files := sorted(local_folder(model, (pattern,)).glob(pattern)):
+            return files
     raise InputError(f"model: {model} has no weights ({' or '.join(_WEIGHT_FILES)}): give a Hugging Face format model")

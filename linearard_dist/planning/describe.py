@@ -1,6 +1,6 @@
 """A plan in words."""
 
-from linearard_dist.models.shard import Shard
+from linearard_dist.parallel.shard import Shard
 from linearard_dist.planning.memory import GIB, trainable_parameters
 from linearard_dist.planning.plan import PartPlan, Plan
 

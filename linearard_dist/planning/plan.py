@@ -12,9 +12,9 @@ from linearard_dist.data.tokens import check_sources
 from linearard_dist.errors import InputError
 from linearard_dist.losses import Objective
 from linearard_dist.models.rope import Grouping, choose_grouping
-from linearard_dist.models.shard import Shard
 from linearard_dist.models.spec import ModelSpec, read_spec
-from linearard_dist.planning.layout import Layout, choose_layout
+from linearard_dist.parallel.layout import Layout, choose_layout
+from linearard_dist.parallel.shard import Shard
 from linearard_dist.planning.memory import GIB, MemoryModel
 from linearard_dist.planning.zero_config import offload_device, read_zero_config
 

@@ -4,8 +4,8 @@ import math
 
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
-from linearard_dist.models.shard import Shard, size_of
 from linearard_dist.models.spec import ModelSpec
+from linearard_dist.parallel.shard import Shard, size_of
 from linearard_dist.planning.plan import Hardware, PartPlan, Plan, make_plan
 
 EXCHANGE_COST = 0.03  # assumed slow-down for each doubling of the sequence-parallel size

@@ -13,8 +13,10 @@ import torch
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line
 from linearard_dist.models import hub, tuning
+from linearard_dist.models.fingerprint import fingerprint
 from linearard_dist.models.spec import ModelSpec, read_spec
 from linearard_dist.runs import atomic, checkpoints
+from linearard_dist.runs.card import write_card
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.runs.folder import RunFolder
 
@@ -39,7 +41,7 @@ def export_run(run: RunFolder, step: int | None, output: Path | None, adapter: b
     output = output or run.path / f"{'adapter' if adapter else 'model'}-step-{checkpoint.step}"
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output: {output} exists: remove it, or choose another folder")
-    if hub.fingerprint(recipe.model, read_spec(recipe).base_config) != manifest["fingerprints"]["model"]:
+    if fingerprint(recipe.model, 1) != manifest["fingerprints"]["model"]:
         raise InputError(f"--base: {recipe.model} is not the model that the run began with: point --base at that one")
     (export_adapter if adapter else export_model)(recipe, checkpoint, output, getattr(torch, manifest["dtype"]))
     return output
@@ -64,7 +66,7 @@ def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: to
             model.save_pretrained(draft)
         except safetensors.SafetensorError as error:
             raise JobError(f"cannot write {output} ({first_line(error)}). The checkpoint is intact") from None
-        _finish(draft, recipe, spec, checkpoint, dtype, _MODEL_USAGE)
+        _finish(draft, recipe, spec, checkpoint, dtype)
 
 
 def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
@@ -80,7 +82,7 @@ def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: 
         config.save_pretrained(str(draft))
         (draft / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         spec.student_config.save_pretrained(draft)
-        _finish(draft, recipe, spec, checkpoint, dtype, _ADAPTER_USAGE)
+        _finish(draft, recipe, spec, checkpoint, dtype)
 
 
 def legacy_rope_keys(spec: ModelSpec) -> dict[str, Any]:
@@ -99,9 +101,7 @@ def _update(path: Path, changes: dict[str, Any]) -> None:
         path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _finish(
-    folder: Path, recipe: Recipe, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype, usage: str
-) -> None:
+def _finish(folder: Path, recipe: Recipe, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
     # Copied, not saved again: transformers 5 would write tokenizer files that version 4 cannot read.
     source = hub.local_folder(recipe.model, hub.COMPANION_FILES)
     for path in (path for pattern in hub.COMPANION_FILES for path in source.glob(pattern) if path.is_file()):
@@ -114,36 +114,4 @@ def _finish(
     generation = folder / "generation_config.json"
     if generation.exists() and json.loads(generation.read_text()).get("max_length") == spec.native_length:
         _update(generation, {"max_length": spec.target_length})
-    from_hub = not Path(recipe.model).is_dir()
-    card = _CARD.format(
-        base_line=f"base_model: {recipe.model}\n" if from_hub else "",
-        base=recipe.model if from_hub else Path(recipe.model).name,
-        recipe=recipe,
-        spec=spec,
-        step=checkpoint.step,
-        usage=usage,
-    )
-    (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-_CARD = """---
-{base_line}library_name: transformers
-tags: [linearard, long-context]
----
-# {base}, extended to {spec.target_length:,} tokens
-
-RoPE is scaled from {spec.native_length:,} tokens with `{recipe.rope.type}` ×{recipe.rope.factor:g}. The model was \
-then trained with linearard_dist (`{recipe.tune.method}`) to step {step} of a recipe of {recipe.steps} steps and \
-{recipe.tokens:,} tokens. The base model's licence applies.
-
-```python
-{usage}
-```
-
-The scaling is in `config.json`: do not add it again when serving. In vLLM, pass \
-`--max-model-len {spec.target_length}`. Check retrieval at full length with `linearard eval` before relying on it.
-"""
-_MODEL_USAGE = "model = transformers.AutoModelForCausalLM.from_pretrained(this_folder)"
-_ADAPTER_USAGE = """config = transformers.AutoConfig.from_pretrained(this_folder)  # holds the scaling
-base = transformers.AutoModelForCausalLM.from_pretrained(base_model, config=config)
-model = peft.PeftModel.from_pretrained(base, this_folder)"""
+    write_card(folder, recipe, spec, checkpoint.step)

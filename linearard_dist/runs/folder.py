@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 import importlib.metadata
-import io
 import json
 import platform
 import sys
@@ -18,7 +17,6 @@ import numpy as np
 import linearard_dist
 from linearard_dist.config.reader import dump_recipe, load_recipe
 from linearard_dist.config.schema import Recipe
-from linearard_dist.data.tokens import Corpus
 from linearard_dist.errors import InputError
 from linearard_dist.runs import atomic
 
@@ -70,8 +68,8 @@ class RunFolder:
         self.model = self.path / "model"
         self.evaluation = self.path / "eval.json"
         self.report = self.path / "report.html"
-        self._tokens = self.path / "tokens.npy"
-        self._held_out = self.path / "held_out.npy"
+        self.tokens = self.path / "tokens.npy"
+        self.held_out = self.path / "held_out.npy"
         self._job = self.path / "job.json"
         self._lock = self.path / ".lock"
 
@@ -93,22 +91,22 @@ class RunFolder:
         return load_recipe(self.recipe, overrides)
 
     def load_tokens(self) -> np.ndarray:
-        return np.load(self._tokens, mmap_mode="r")
+        return np.load(self.tokens, mmap_mode="r")
 
     def load_held_out(self) -> np.ndarray:
-        return np.load(self._held_out)
+        return np.load(self.held_out)
 
-    def _has_progress(self) -> bool:
+    def has_progress(self) -> bool:
         logged = self.metrics.exists() and self.metrics.stat().st_size > 0
         return logged or self.model.exists() or any(self.checkpoints.glob("step-*"))
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Refuse a folder that holds someone else's files, or steps of another recipe."""
         if not self.manifest.exists():
-            ours = (self.recipe, self.metrics, self.checkpoints, self.model, self.evaluation, self.report, self._tokens)
+            ours = (self.recipe, self.metrics, self.checkpoints, self.model, self.evaluation, self.report, self.tokens)
             for taken in (path for path in ours if path.exists()):
                 raise InputError(f"output: {taken} exists and is not part of a run: choose another folder")
-        elif self._has_progress():
+        elif self.has_progress():
             before, now = _identity(self.read_recipe()), _identity(recipe)
             changes = [
                 f"{key} was {before.get(key, 'the default')}, now {now.get(key, 'the default')}"
@@ -151,10 +149,10 @@ class RunFolder:
                 break
             yield
 
-    def begin(self, recipe: Recipe, contents: dict[str, str], corpus: Corpus, dtype: str) -> None:
+    def begin(self, recipe: Recipe, contents: dict[str, str], dtype: str) -> None:
         """Start or continue the run. `contents` are the fingerprints of the data and the base model."""
         self.check_recipe(recipe)
-        if self._has_progress():
+        if self.has_progress():
             before = self.read_manifest()["fingerprints"]
             for what in (what for what in contents if contents[what] != before[what]):
                 raise InputError(
@@ -170,12 +168,6 @@ class RunFolder:
             recipe = recipe.model_copy(update={"model": str(Path(recipe.model).absolute())})
         atomic.write_text(self.recipe, dump_recipe(recipe))
         atomic.write_json(self.path / "versions.json", _versions())
-        for path, tokens in ((self._tokens, corpus.train), (self._held_out, corpus.held_out)):
-            if len(tokens) or not path.exists():
-                encoded = io.BytesIO()  # numpy's own writer reports a full disk without its error number
-                np.save(encoded, tokens)
-                with atomic.replacing(path) as draft:
-                    draft.write_bytes(encoded.getbuffer())
 
     def announce(self, job: str, roster: list[dict[str, Any]]) -> None:
         atomic.write_json(self._job, {"job": job, "ranks": roster})

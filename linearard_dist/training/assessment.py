@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from linearard_dist.data.tokens import Vocabulary
-from linearard_dist.distributed.peers import Peers
 from linearard_dist.evaluation import results
 from linearard_dist.evaluation.measure import Subject, measure, run_subjects
 from linearard_dist.evaluation.report import write_report
 from linearard_dist.evaluation.suite import Suite, size_suite
 from linearard_dist.evaluation.table import summary
 from linearard_dist.models import hub
+from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.text import load_vocabulary
 
 WEIGHT_SHARE = 0.6  # of a rank's budget, that the whole model may take if it is to be evaluated there
 
@@ -27,8 +27,8 @@ def suite_for(plan: Plan) -> Suite | None:
 
 
 class Assessment:
-    def __init__(self, plan: Plan, peers: Peers, run: RunFolder, vocabulary: Vocabulary) -> None:
-        self._plan, self._peers, self._run, self._vocabulary = plan, peers, run, vocabulary
+    def __init__(self, plan: Plan, peers: Peers, run: RunFolder) -> None:
+        self._plan, self._peers, self._run, self._vocabulary = plan, peers, run, load_vocabulary(run)
         self._subjects = run_subjects(plan.recipe, plan.spec, run)
         self._text = run.load_held_out()
         suite = suite_for(plan)

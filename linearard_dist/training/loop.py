@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from linearard_dist.data.samples import Sampler
-from linearard_dist.distributed.bridge import Receiver
-from linearard_dist.distributed.peers import Peers
 from linearard_dist.errors import JobError
+from linearard_dist.parallel.bridge import Receiver
+from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import steps
 from linearard_dist.runs import checkpoints

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from linearard_dist.data.samples import Sampler
-from linearard_dist.distributed.bridge import Receiver
 from linearard_dist.losses.base import Outputs
 from linearard_dist.losses.next_token import Head
 from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder, PositionMaker
 from linearard_dist.ops.attention import choose_backend
+from linearard_dist.parallel.bridge import Receiver
 from linearard_dist.planning.memory import GIB
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, Step

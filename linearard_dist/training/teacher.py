@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from linearard_dist.data.samples import Sampler
-from linearard_dist.distributed.bridge import Sender
 from linearard_dist.models import hub
 from linearard_dist.models.decoder import Decoder, PositionMaker
-from linearard_dist.models.shard import Shard, Tap
 from linearard_dist.ops.attention import choose_backend
+from linearard_dist.parallel.bridge import Sender
+from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, steps
 

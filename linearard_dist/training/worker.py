@@ -9,17 +9,17 @@ from typing import NoReturn
 import torch
 
 from linearard_dist.config.schema import Recipe
-from linearard_dist.data.samples import Sampler
-from linearard_dist.distributed import groups
-from linearard_dist.distributed.bridge import Sender
-from linearard_dist.distributed.peers import Launch, Peers
 from linearard_dist.errors import JobError, RankLostError, first_line
 from linearard_dist.ops.attention import choose_backend
+from linearard_dist.parallel import groups
+from linearard_dist.parallel.bridge import Sender
+from linearard_dist.parallel.peers import Launch, Peers
 from linearard_dist.planning import describe
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.runs.export import export_model
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.text import load_sampler
 from linearard_dist.training import teacher
 from linearard_dist.training.assessment import Assessment
 from linearard_dist.training.startup import Start, open_run
@@ -43,7 +43,7 @@ def _work(recipe: Recipe, peers: Peers) -> None:
         print(describe.summary(plan), *describe.warnings(plan), sep="\n", flush=True)
 
     with open_run(plan, peers, roster) as (run, start):
-        assessment = Assessment(plan, peers, run, start.vocabulary)
+        assessment = Assessment(plan, peers, run)
         assessment.before()
         if start.step < recipe.steps:
             _play_role(plan, peers, run, start)
@@ -57,7 +57,7 @@ def _work(recipe: Recipe, peers: Peers) -> None:
 
 def _play_role(plan: Plan, peers: Peers, run: RunFolder, start: Start) -> None:
     """Train or teach, and then free the device for the evaluation."""
-    sampler = Sampler(plan.recipe, run.load_tokens(), start.vocabulary, plan.spec.target_length)
+    sampler = load_sampler(run, plan.recipe, plan.spec.target_length)
     bridge = groups.start_bridge(peers) if plan.layout.teachers else None
     if peers.rank < plan.layout.students:
         group = groups.start_students(plan.layout, peers)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from linearard_dist.config.schema import Data, Echo
+from linearard_dist.config.data import Data, Echo
 from linearard_dist.data import formats
 from linearard_dist.data.aids import skipped_positions, write_echoes
 from linearard_dist.data.samples import Sampler

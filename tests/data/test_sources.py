@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from linearard_dist.config.schema import Data
+from linearard_dist.config.data import Data
 from linearard_dist.data import formats, sources
 from linearard_dist.errors import InputError
 

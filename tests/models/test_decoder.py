@@ -4,8 +4,8 @@ import torch
 from linearard_dist.models import hub
 from linearard_dist.models.decoder import Decoder, PositionMaker
 from linearard_dist.models.rope import Grouping
-from linearard_dist.models.shard import Shard, Tap
 from linearard_dist.models.spec import read_spec
+from linearard_dist.parallel.shard import Shard, Tap
 from tests.support import dense, tiny
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"]

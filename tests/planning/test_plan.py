@@ -65,9 +65,9 @@ def test_remote_code_runs_only_on_request(tmp_path):
 
 def test_a_folder_without_weights_plans_but_cannot_train(assets, tmp_path):
     shutil.copy(assets.model() / "config.json", tmp_path)
-    spec = read_spec(assets.recipe(tmp_path, model=tmp_path))
+    make_plan(assets.recipe(tmp_path / "run", model=tmp_path), 1, CPU)
     with pytest.raises(InputError, match="has no weights"):
-        hub.fingerprint(str(tmp_path), spec.base_config)
+        hub.weight_files(str(tmp_path))
 
 
 def test_a_scaled_base_is_composed_with_or_refused(assets, tmp_path):

@@ -10,8 +10,8 @@ import transformers
 from linearard_dist.errors import InputError
 from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder, PositionMaker
-from linearard_dist.models.shard import Shard, Tap
 from linearard_dist.models.spec import read_spec
+from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.runs import checkpoints
 from linearard_dist.runs.export import export_model, export_run
 from tests.support import jobs, tiny

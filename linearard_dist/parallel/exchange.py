@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearard_dist.models.shard import Shard, size_of
+from linearard_dist.parallel.shard import Shard, size_of
 
 
 def _all_to_all(pieces: list[Tensor], shapes: list[tuple[int, ...]], group: Any) -> list[Tensor]:

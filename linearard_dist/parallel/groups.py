@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from linearard_dist.config.schema import Recipe
-from linearard_dist.distributed.peers import START_SECONDS, Peers
-from linearard_dist.planning.layout import Layout
+from linearard_dist.parallel.layout import Layout
+from linearard_dist.parallel.peers import START_SECONDS, Peers
 from linearard_dist.planning.plan import Hardware, Plan, make_plan
 
 

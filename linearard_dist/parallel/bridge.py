@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from linearard_dist.data.samples import Sample
-from linearard_dist.distributed.peers import Peers
 from linearard_dist.errors import JobError
-from linearard_dist.models.shard import Tap
+from linearard_dist.parallel.peers import Peers
+from linearard_dist.parallel.shard import Tap
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, Step
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from linearard_dist.models.shard import Shard
+from linearard_dist.parallel.shard import Shard
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(64, 999), st.data())

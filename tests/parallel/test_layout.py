@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from linearard_dist.config.schema import Parallel
 from linearard_dist.errors import InputError
-from linearard_dist.planning.layout import Layout, choose_layout, wanted_size
+from linearard_dist.parallel.layout import Layout, choose_layout, wanted_size
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch
 
 from linearard_dist.data.samples import Sampler
 from linearard_dist.data.tokens import Vocabulary
-from linearard_dist.distributed.bridge import Receiver, header
-from linearard_dist.distributed.peers import Launch, Peers
 from linearard_dist.errors import JobError, RankLostError
+from linearard_dist.parallel.bridge import Receiver, header
+from linearard_dist.parallel.peers import Launch, Peers
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.planning.schedule import steps
 

@@ -1,1 +1,0 @@
-"""How ranks find each other, watch each other and pass tensors between the roles."""
