@@ -1,10 +1,18 @@
 """The recipe's keys for text: where it comes from, and the aids that are written into samples."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from linearard_dist.config.values import Count, Locations, Section, Share, Weight
+from linearard_dist.config.values import Count, Locations, Positive, Section, Share, Weight, as_list
+
+
+def _by_name(given: Any) -> Any:
+    return given if isinstance(given, dict) else dict.fromkeys(map(str, as_list(given)))
+
+
+# Which corpora a batch draws from. One with no weight here has its weight in `data.corpora`.
+Mixture = Annotated[dict[str, Positive | None], Field(min_length=1), BeforeValidator(_by_name)]
 
 
 class Data(Section):

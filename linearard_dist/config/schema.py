@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from linearard_dist.config.data import Data, Echo, Skip
+from linearard_dist.config.data import Data, Echo, Mixture, Skip
 from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.values import (
     Count,
@@ -156,6 +156,7 @@ class Part(Section):
     layers: Layers = "final"
     hidden_layers: Layers | None = None
     long_teacher: LongTeacher = LongTeacher()
+    corpora: Mixture | None = None
     skip: Skip | None = None
     echo: Echo | None = None
 
