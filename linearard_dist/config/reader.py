@@ -1,9 +1,13 @@
 """From a YAML file or a built-in name, plus `key=value` overrides, to a checked recipe."""
 
+import collections
+import contextlib
 import io
 import json
+import os
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +22,8 @@ BUILT_IN = Path(__file__).parent.parent / "recipes"
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000
 MAX_COMPLAINTS = 5
+# Such as the non-breaking spaces of text that was copied from a web page, beside a key's colon or as indentation.
+_ODD_SPACE = re.compile(r"(?m)(?:^ *-? *|[:,]|\w(?=.:))[\u00a0\u2000-\u200b\u202f\u3000]")
 
 S = TypeVar("S", bound=Section)
 
@@ -26,31 +32,64 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    tree = _parse(recipe_text(source), str(source))
-    if not isinstance(tree, dict):
-        raise InputError(f"{source}: a recipe is a YAML mapping with model, output, rope, data and stages")
-    return validate(Recipe, tree, overrides)
+def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    """From a YAML file, a built-in name, or the keys themselves."""
+    if isinstance(source, Mapping):
+        return validate(Recipe, _copied(source), overrides)
+    text = recipe_text(os.fspath(source))
+    try:
+        tree = _parse(text, str(source))
+        if not isinstance(tree, dict):
+            raise InputError(f"{source}: a recipe is a YAML mapping with model, output, rope, data and stages")
+        return validate(Recipe, tree, overrides)
+    except InputError as error:
+        if odd := _ODD_SPACE.search(text):
+            line, name = text.count("\n", 0, odd.end()) + 1, unicodedata.name(odd[0][-1]).lower()
+            raise InputError(f"{error}\n{source}, line {line}: YAML takes a {name} for text: retype it") from None
+        raise
 
 
 def validate(section: type[S], tree: dict[str, Any], overrides: Sequence[str] = ()) -> S:
     """Apply the overrides to `tree`, in place, and check the result."""
+    typed = {}
     for override in overrides:
-        _apply(tree, override)
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals or not all(key.split(".")):
+            raise InputError(f"'{override}' is not an override: write key=value, as in stages.0.steps=3")
+        typed[key] = text
+        _set(tree, key, _override_value(text))
     try:
         return section.model_validate(tree)
     except pydantic.ValidationError as error:
         # A list whose only item is wrong is also reported as too short; that complaint would mislead.
         problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
-        raise InputError("\n".join(map(_complaint, problems[:MAX_COMPLAINTS]))) from None
+    want_text = {_key(problem) for problem in problems if problem["type"] == "string_type"} & typed.keys()
+    for key in want_text:  # such as output=[draft], which YAML reads as a list
+        _set(tree, key, typed[key])
+    if want_text:
+        return validate(section, tree)
+    raise InputError("\n".join(map(_complaint, problems[:MAX_COMPLAINTS])))
+
+
+def _copied(value: Any) -> Any:
+    """As the YAML reader would give it: containers of our own, and paths as text."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False, default_flow_style=None)
 
 
+def _key(problem: Any) -> str:
+    return ".".join(map(str, problem["loc"]))
+
+
 def _complaint(problem: Any) -> str:
-    where = ".".join(map(str, problem["loc"])) or "recipe"
+    where = _key(problem) or "recipe"
     if problem["type"] == "missing":
         return f"{where}: this key is required"
     if problem["type"] == "value_error":
@@ -107,8 +146,9 @@ def _plain(node: yaml.Node, allowance: Iterator[int], origin: str) -> Any:
     for key_node, value_node in node.value:
         key, value = str(_plain(key_node, allowance, origin)), _plain(value_node, allowance, origin)
         previous = next(reversed(own), None)
-        if key == "<<" and isinstance(value, dict):
-            inherited |= value
+        merged = value if isinstance(value, list) else [value]
+        if key == "<<" and all(isinstance(mapping, dict) for mapping in merged):
+            inherited.update(collections.ChainMap(*merged))  # the first of a list counts most
         elif value is None and re.fullmatch(r"\d{3}", key) and previous and isinstance(own[previous], str):
             own[previous] += f",{key}"  # {seq_len: 32,768} reads as two entries
         elif key in own:
@@ -118,13 +158,16 @@ def _plain(node: yaml.Node, allowance: Iterator[int], origin: str) -> Any:
     return inherited | own
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
-    dotted, equals, text = override.partition("=")
-    keys = dotted.strip().split(".")
-    if not equals or not all(keys):
-        raise InputError(f"'{override}' is not an override: write key=value, as in stages.0.steps=3")
-    structured = text.lstrip()[:1] in ("[", "{", '"', "'") or text.strip() in ("", "null")
-    value = _parse(text, dotted) if structured else text.strip()
+def _override_value(text: str) -> Any:
+    """A list, a mapping, a quoted string or nothing, if it reads as one. Anything else is text."""
+    if text[:1] in ("[", "{", '"', "'") or text in ("", "null"):
+        with contextlib.suppress(InputError):
+            return _parse(text, "")
+    return text
+
+
+def _set(tree: dict[str, Any], dotted: str, value: Any) -> None:
+    keys = dotted.split(".")
     parent: Any = tree
     for depth, key in enumerate(keys):
         slot: int | str = key

@@ -20,6 +20,7 @@ from linearard_dist.config.values import (
 from linearard_dist.errors import suggest
 
 MAX_SAMPLES = 10_000_000
+MAX_TOKENS = 2**32  # rank 0 holds them all in memory
 ROPE_KEYS = {
     "linear": (),
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
@@ -53,7 +54,7 @@ Layers = Annotated[Literal["final", "all"] | tuple[int, ...], BeforeValidator(_l
 
 class Rope(Section):
     type: Annotated[str, one_of(*ROPE_KEYS)] = "yarn"
-    factor: Annotated[float, Field(ge=1)]
+    factor: Annotated[float, Field(ge=1, le=65536)]
     native_length: Count | None = None
     rope_theta: Positive | None = None
     attention_factor: Positive | None = None
@@ -73,7 +74,7 @@ class Rope(Section):
 
     @model_validator(mode="after")
     def _keys_suit_type(self) -> Self:
-        for key in self.own_keys.keys() - ROPE_KEYS[self.type]:
+        if key := min(self.own_keys.keys() - ROPE_KEYS[self.type], default=None):
             owners = " or ".join(name for name, keys in ROPE_KEYS.items() if key in keys)
             raise ValueError(f"'{key}' belongs to type {owners}, not {self.type}: remove it or change the type")
         if self.type == "longrope" and self.long_factor is None:
@@ -83,7 +84,7 @@ class Rope(Section):
 
 class Tune(Section):
     method: Annotated[str, one_of("qkv", "lora", "full")] = "qkv"
-    rank: Count = 64
+    rank: Annotated[Count, Field(le=65536)] = 64
     alpha: Positive | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
@@ -93,7 +94,7 @@ class Parallel(Section):
     students: Count | None = None
     sequence: Count | None = None
     queue: Count = 2
-    timeout: Positive = 1800.0
+    timeout: Annotated[float, Field(gt=0, le=1e9)] = 1800.0
     restarts: CountOrZero = 3
 
 
@@ -163,7 +164,7 @@ class Part(Section):
 
 class Stage(Part):
     steps: Count
-    lr: Positive
+    lr: Annotated[float, Field(gt=0)]
     warmup: CountOrZero = 4
     final_lr_ratio: Share = 0.1
     mix: tuple[Part, ...] = ()
@@ -206,4 +207,6 @@ class Recipe(Section):
         samples = sum(stage.steps * part.batch for stage in self.stages for part in stage.parts)
         if samples > MAX_SAMPLES:
             raise ValueError(f"stages: {samples:,} sequences, and the limit is {MAX_SAMPLES:,}: lower steps or batch")
+        if self.tokens > MAX_TOKENS:
+            raise ValueError(f"stages: {self.tokens:,} tokens, and the limit is {MAX_TOKENS:,}: lower steps or batch")
         return self

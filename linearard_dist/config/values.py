@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from linearard_dist.errors import suggest
 
+LARGEST = 1e30  # leaves room to compute with a number in fp32
+
 
 class Section(BaseModel):
     """A part of the recipe: immutable, and strict about its keys."""
@@ -60,8 +62,8 @@ def as_list(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, le=LARGEST)]
+Weight = Annotated[float, Field(ge=0, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Locations = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(as_list)]

@@ -1,8 +1,9 @@
-import contextlib
+import copy
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,9 +48,40 @@ def test_every_spelling_gives_the_same_recipe(read, length, lr, kind, newline, e
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 12), st.text(":,-{}[]&*!|>'\"\n\t 0.e~<k\0", max_size=4))
 def test_a_damaged_recipe_is_read_or_refused_but_never_crashes(read, at, removed, added):
-    with contextlib.suppress(InputError):
+    try:
         recipe = read(CLEAN[:at] + added + CLEAN[at + removed :])
-        assert read(dump_recipe(recipe)) == recipe
+    except InputError:
+        return
+    assert read(dump_recipe(recipe)) == recipe
+
+
+def test_the_first_of_several_merged_mappings_counts_most(read):
+    more = "  - &s {seq_len: 8, batch: 2, steps: 6, lr: 1}\n  - &t {<<: *s, steps: 2}\n  - {<<: [*t, *s], lr: 3}\n"
+    last = read(CLEAN + more).stages[-1]
+    assert (last.seq_len, last.batch, last.steps, last.lr) == (8, 2, 2, 3)
+
+
+@pytest.mark.parametrize("text", ["[draft] run", "[draft]", "{a}", "{a: b} c", "'s run", '"half'])
+def test_an_override_of_text_stays_text(read, text):
+    assert read(CLEAN, f"output={text}").output == text
+
+
+@pytest.mark.parametrize(
+    ("plain", "odd", "line"),
+    [("output: ", "output:\u00a0", 2), ("output:", "output\u00a0:", 2), ("batch: ", "batch:\u202f", 6),
+     ("  - {", "\u00a0 - {", 6)],
+)  # fmt: skip
+def test_a_space_that_yaml_takes_for_text_is_named(read, plain, odd, line):
+    with pytest.raises(InputError, match=f"line {line}: YAML takes a .*no-break space"):
+        read(CLEAN.replace(plain, odd))
+    assert read(CLEAN.replace("runs/x", "my\u00a0run")).output == "my\u00a0run"
+
+
+def test_a_dict_is_a_recipe_and_is_left_as_it_was(read):
+    tree = yaml.safe_load(CLEAN) | {"output": Path("runs/x")}
+    before = copy.deepcopy(tree)
+    assert load_recipe(tree, ["stages.0.steps=3"]) == read(CLEAN, "stages.0.steps=3")
+    assert tree == before
 
 
 def test_overrides(read):
@@ -75,6 +107,12 @@ def test_overrides(read):
         ("stages.0.seq_len=1,5", "stages.0.seq_len: .*integer"),
         ("stages.0.steps=0", "stages.0.steps: .*greater"),
         ("stages.0.steps=1e9", "the limit is 10,000,000"),
+        ("stages.0.steps=100000", "13,107,200,000 tokens, and the limit is"),
+        ("rope.factor=1e308", "rope.factor: .*less than"),
+        ("parallel.timeout=1e300", "parallel.timeout: .*less than"),
+        ("tune.rank=1e9", "tune.rank: .*less than"),
+        ("memory.gib=1e308", "memory.gib: .*less than"),
+        ("stages.0.loss={relation: 1", "stages.0.loss: should be a mapping"),
         ("stages.0.loss={relation: 0}", "at least one term"),
         ("rope.low_freq_factor=2", "belongs to type llama3"),
         ("rope=yarn", "rope: should be a mapping"),
