@@ -14,7 +14,7 @@ from linearard_dist.launchers import local
 from linearard_dist.planning.memory import GIB
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.runs.metrics import read_metrics
+from linearard_dist.runs.history import read_metrics
 
 LAYOUTS = {"one process": (0, 1, 1), "1 teacher + 1 student": (1, 1, 1), "1 teacher + sequence 2": (1, 2, 2)}
 SETTINGS = [

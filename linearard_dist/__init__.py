@@ -1,18 +1,25 @@
 """Extend a RoPE language model's context and repair it by attention-relation distillation."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
 
+TYPE_CHECKING = False  # `typing` is not imported before `__main__` has made the path safe
 if TYPE_CHECKING:
+    from linearard_dist.api import Run, evaluate, export, plan, train
+    from linearard_dist.errors import InputError, JobError
     from linearard_dist.ops.kl import attention_kl, relation_kl
 
-__all__ = ["attention_kl", "relation_kl"]
-__version__ = "0.1.0"
+__all__ = ["InputError", "JobError", "Run", "attention_kl", "evaluate", "export", "plan", "relation_kl", "train"]
+__version__ = "0.2.0"
+
+_MODULES = {"InputError": "errors", "JobError": "errors", "attention_kl": "ops.kl", "relation_kl": "ops.kl"}
 
 
-def __getattr__(name: str) -> Any:
-    # Lazy, so that the command line starts without importing torch.
-    if name in __all__:
-        from linearard_dist.ops import kl
+def __getattr__(name: str) -> object:
+    # Lazy, so that importing the package costs nothing, and the loss needs only PyTorch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)
 
-        return getattr(kl, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,38 +1,48 @@
-"""The `linearard` command. Each subcommand imports what it needs when it runs, so that --help is instant."""
+"""The `linearard` command: a thin layer over the Python API, which is imported on use so that --help is instant."""
 
-import os
+import contextlib
+import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from linearard_dist import __version__
-from linearard_dist.errors import InputError, JobError
+import linearard_dist as ld
+from linearard_dist import logs, progress
+from linearard_dist.errors import InputError, JobError, StoppedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 RecipeName = Annotated[str, Argument(help="A YAML file, or a name from `linearard recipes`.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as stages.0.steps=3.")]
+RunPath = Annotated[Path, Argument(help="A run folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A job that Ctrl-C has stopped says where, and exits as on any other request to stop."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise StoppedError(str(interrupt) or "Stopped on request.") from None
 
 
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
     """Extend a RoPE language model's context, and repair it by distillation."""
     if version:
-        print(__version__)
+        print(ld.__version__)
 
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Run a recipe on this machine, or resume it."""
-    from linearard_dist.config.reader import load_recipe
-
-    loaded = load_recipe(recipe, overrides or ())
-    from linearard_dist.launchers import local
-
-    local.train(loaded)
+    with _interruptible():
+        ld.train(recipe, *overrides or ())
 
 
 @app.command()
@@ -43,20 +53,21 @@ def plan(
     gpu_gib: Annotated[float, Option(min=1, help="The memory of each GPU.")] = 80,
 ) -> None:
     """Check a recipe and show what it would do. Needs no GPU or weights."""
-    from linearard_dist.config.reader import load_recipe
+    ld.plan(recipe, *overrides or (), gpus=gpus, gpu_gib=gpu_gib)
 
-    loaded = load_recipe(recipe, overrides or ())
-    from linearard_dist.models.spec import read_spec
-    from linearard_dist.parallel import layout
-    from linearard_dist.planning import describe, proposal
-    from linearard_dist.planning.plan import Hardware, make_plan
 
-    hardware = Hardware("cuda", gpu_gib, bf16=True)
-    if gpus:
-        print(f"Proposed for {gpus} GPUs of {gpu_gib:g} GiB:\n")
-        print(describe.details(proposal.propose(loaded, gpus, hardware, read_spec(loaded))))
-    else:
-        print(describe.details(make_plan(loaded, layout.wanted_size(loaded.parallel, 1), hardware)))
+@app.command()
+def status(run: RunPath, as_json: AsJson = False) -> None:
+    """Say how a run is doing, from its folder alone."""
+    found = ld.Run(run).status
+    if as_json:
+        print(json.dumps(found))
+        return
+    left = f", {progress.duration(found['eta_s'])} of training left" if found["eta_s"] else ""
+    ready = {True: ", and ready to ship", False: ", and not ready to ship", None: ""}[found["ready"]]
+    print(f"{found['state']} at step {found['step']} of {found['steps']}{left}{ready}")
+    if detail := found["error"] or found["phase"]:
+        print(detail)
 
 
 @app.command("eval")
@@ -74,26 +85,20 @@ def evaluate(
     task_folder: Annotated[Path | None, Option(help="With --official: your own lm-eval tasks.", exists=True)] = None,
 ) -> None:
     """Measure short text, long text and retrieval, and write a report."""
-    from linearard_dist.config.evaluation import Eval
-    from linearard_dist.config.reader import validate
-
-    overrides = [override.removeprefix("eval.") for override in overrides or ()]
-    settings = validate(Eval, {}, overrides)
-    if not official and (short_tasks, long_tasks, task_folder) != (None, None, None):
-        raise InputError("--short-tasks, --long-tasks and --task-folder go with --official")
-    from linearard_dist.evaluation import command
-
-    target = command.find_target(model, teacher, output, trust_remote_code)
-    if not official:
-        command.evaluate(target, overrides, data or (), column)
-        return
-    from linearard_dist.evaluation.official import LONG_TASKS, SHORT_TASKS, evaluate_official
-
-    short, long = (
-        default if given is None else given.replace(",", " ").split()
-        for given, default in ((short_tasks, SHORT_TASKS), (long_tasks, LONG_TASKS))
+    short, long = (None if tasks is None else tasks.replace(",", " ").split() for tasks in (short_tasks, long_tasks))
+    ld.evaluate(
+        model,
+        *overrides or (),
+        teacher=teacher,
+        data=data or (),
+        column=column,
+        output=output,
+        trust_remote_code=trust_remote_code,
+        official=official,
+        short_tasks=short,
+        long_tasks=long,
+        task_folder=task_folder,
     )
-    evaluate_official(target, short, long, settings.lengths, settings.samples, task_folder)
 
 
 @app.command()
@@ -112,18 +117,14 @@ def report(
 
 @app.command()
 def export(
-    run: Annotated[Path, Argument(help="A run folder.")],
+    run: RunPath,
     step: Annotated[int | None, Option(help="The checkpoint to use. Default: the latest.")] = None,
     output: Annotated[Path | None, Option(help="Default: a new folder in the run.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write the LoRA adapter, not a merged model.")] = False,
     base: Annotated[str | None, Option(help="Where the base model is now, if it has moved.")] = None,
 ) -> None:
     """Write a model or a LoRA adapter from a checkpoint."""
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which warns if it finds no GPU
-    from linearard_dist.runs.export import export_run
-    from linearard_dist.runs.folder import RunFolder
-
-    print(f"Written to {export_run(RunFolder(run), step, output, adapter, base)}")
+    ld.export(run, step=step, output=output, adapter=adapter, base=base)
 
 
 @app.command()
@@ -142,5 +143,5 @@ def main() -> None:
     try:
         app(prog_name="linearard")
     except (JobError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        logs.write(sys.stderr, f"Error: {error}\n")
         sys.exit(getattr(error, "exit_status", 1))

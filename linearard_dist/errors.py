@@ -17,6 +17,10 @@ class InputError(JobError, ValueError):
     exit_status = 2
 
 
+class StoppedError(JobError):
+    """The job was asked to stop, and did."""
+
+
 class RankLostError(JobError):
     """A rank died, stalled or crashed. A restart may get further."""
 

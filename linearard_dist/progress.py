@@ -52,9 +52,14 @@ def current() -> Phase | None:
     return next(reversed(_open.copy()), None)
 
 
+def position() -> list[tuple[str, float]]:
+    """Changes whenever this process gets further."""
+    return [(phase.name, phase.done) for phase in _open.copy()]
+
+
 @contextlib.contextmanager
-def phase(name: str, total: float | None = None, unit: str = "") -> Iterator[Phase]:
-    """Logs `name` at once, and then every few seconds with the counts that the caller keeps in the result."""
+def phase(name: str, total: float | None = None, unit: str = "", quiet: bool = False) -> Iterator[Phase]:
+    """Logs `name` at once, unless `quiet`, and then every few seconds with the counts that the caller keeps."""
     this, ended = Phase(name, total, unit), threading.Event()
 
     def tick() -> None:
@@ -65,7 +70,7 @@ def phase(name: str, total: float | None = None, unit: str = "") -> Iterator[Pha
                 last_line = time.monotonic() if due else last_line
                 log.log(logging.INFO if due else TICK, "%s", this, extra={"passing": True})
 
-    log.info("%s", name)
+    log.log(logging.DEBUG if quiet else logging.INFO, "%s", name)
     ticker = threading.Thread(target=tick, daemon=True)
     _open.append(this)
     ticker.start()

@@ -12,7 +12,11 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
+from linearard_dist.launchers import process  # noqa: E402
+from tests.support import tiny, warm  # noqa: E402
+
+if not torch.cuda.is_available():  # CUDA does not survive a fork
+    process.start = warm.start  # tests that run a command still start cold
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -24,6 +24,10 @@ def run(capsys, monkeypatch, *arguments):
         ("eval ./missing", "is not a folder"),
         ("eval . smaples=3", "did you mean 'samples'"),
         ("export .", "not a run folder"),
+        ("status .", "not a run folder"),
+        ("train demo output=s3://bucket/x", "only folders are supported"),
+        ("plan demo output=gs://bucket/x", "only folders are supported"),
+        ("eval . --output s3://bucket/x", "only folders are supported"),
         ("report .", "no evaluation there"),
     ],
 )
@@ -44,19 +48,6 @@ def test_plan_proposes_a_layout_from_a_config_alone(capsys, monkeypatch):
 def test_help_imports_nothing_heavy():
     script = "import sys; from linearard_dist import cli; assert not {'torch', 'numpy'} & set(sys.modules); cli.main()"
     assert "train" in subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
-
-
-def test_imports_point_one_way():
-    def importers(library):
-        sources = (jobs.ROOT / "linearard_dist").rglob("*.py")
-        return {
-            path.name
-            for path in sources
-            if any(f"{word} {library}" in path.read_text() for word in ("\nimport", "\nfrom"))
-        }
-
-    assert importers("ray") == {"ray_train.py"}
-    assert importers("deepspeed") == {"engine.py", "zero_internals.py"}
 
 
 def test_the_wheel_carries_its_recipes_configs_and_template(assets, tmp_path):

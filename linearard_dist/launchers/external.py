@@ -12,9 +12,12 @@ from typing import Any
 
 import psutil
 
+from linearard_dist import logs
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line
+from linearard_dist.imports import safe_path
+from linearard_dist.launchers.signals import stop_on_signals
 
 QUIET_SECONDS = 3
 WATCH_SECONDS = 0.25
@@ -22,7 +25,7 @@ _DEEPSPEED_COMMANDS = {"deepspeed", "ds", "deepspeed.launcher.runner", "deepspee
 
 
 def _print(error: JobError) -> None:
-    print(f"Error: {error}", file=sys.stderr, flush=True)
+    logs.write(sys.stderr, f"Error: {error}\n")
 
 
 def _deepspeed_parents() -> list[int]:
@@ -49,12 +52,12 @@ def _rendezvous(recipe: Recipe) -> tuple[Any, int, int]:
         raise InputError("no launcher found: start this with `deepspeed` or `torchrun`, or use `linearard train`")
     import torch.distributed as dist
 
-    from linearard_dist.parallel.peers import store_timeout
+    from linearard_dist.parallel.launch import connect_timeout
 
     where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     taken = InputError(f"--master_port: another job or program listens on {where}: choose another port")
     try:
-        store, process, size = next(dist.rendezvous("env://", timeout=store_timeout(recipe)))
+        store, process, size = next(dist.rendezvous("env://", timeout=connect_timeout(recipe.parallel.timeout)))
     except dist.DistError as error:
         unreachable = JobError(f"the ranks could not meet at {where} ({first_line(error)}): check --master_addr")
         raise (taken if "EADDRINUSE" in str(error) else unreachable) from None
@@ -66,6 +69,7 @@ def _rendezvous(recipe: Recipe) -> tuple[Any, int, int]:
 
 
 def main() -> int:
+    sys.path[:] = safe_path()  # `deepspeed` puts the working folder there
     parser = argparse.ArgumentParser(description="One rank of a job. Start it with `deepspeed` or `torchrun`.")
     parser.add_argument("--local_rank", "--local-rank", type=int, help="set by the launcher")
     parser.add_argument("recipe", help="a YAML file or a built-in name")
@@ -80,10 +84,10 @@ def main() -> int:
         _print(error)
         return error.exit_status
 
-    from linearard_dist.launchers.common import device_for, stop_on_signals
-    from linearard_dist.parallel.peers import Launch
+    from linearard_dist.parallel.launch import Launch, device_for
     from linearard_dist.training.worker import run_worker
 
+    logs.take_over(logs.Console())
     stop = stop_on_signals()
     threading.Thread(target=_stop_when_orphaned, args=(parents, stop), daemon=True).start()
     owner = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0

@@ -5,6 +5,7 @@ tell bad input from a lost rank and check before each start that the cluster is 
 """
 
 import argparse
+import logging
 import os
 import socket
 import sys
@@ -21,13 +22,15 @@ import ray.train
 import ray.train.torch
 import torch.distributed as dist
 
+from linearard_dist import logs
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
-from linearard_dist.errors import InputError, JobError, RankLostError, first_line
-from linearard_dist.launchers.common import stop_on_signals
+from linearard_dist.errors import InputError, JobError, RankLostError, StoppedError, first_line
+from linearard_dist.imports import safe_path
 from linearard_dist.launchers.mailbox import Mailbox
+from linearard_dist.launchers.signals import stop_on_signals
+from linearard_dist.parallel.launch import Launch, connect_timeout
 from linearard_dist.parallel.layout import Layout, wanted_size
-from linearard_dist.parallel.peers import Launch, store_timeout
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs.folder import RunFolder
 
@@ -39,6 +42,8 @@ _ENVIRONMENT = {
     "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "3",  # after a failure, collectives may never finish
 }
 
+log = logging.getLogger(__name__)
+
 
 def _await(mailbox: Any, key: str) -> Any:
     while (value := ray.get(mailbox.get.remote(key))) is None:
@@ -47,6 +52,8 @@ def _await(mailbox: Any, key: str) -> Any:
 
 
 def _worker(config: dict[str, Any]) -> None:
+    sys.path[:] = safe_path()  # Ray puts the working folder there
+    logs.take_over(logs.Console())  # whatever Ray does with the root logger, this reaches the job's log
     from linearard_dist.training.worker import run_worker
 
     recipe, mailbox = config["recipe"], config["mailbox"]
@@ -54,7 +61,7 @@ def _worker(config: dict[str, Any]) -> None:
     process, size = context.get_world_rank(), context.get_world_size()
     ray.get(mailbox.put.remote(f"host/{process}", address))
     dist.destroy_process_group()  # Ray's group spans both roles, and the students need a world of their own
-    timeout = store_timeout(recipe)
+    timeout = connect_timeout(recipe.parallel.timeout)
     if process == 0:
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]
@@ -102,7 +109,7 @@ def _wait_for_room(size: int, needs: dict[str, float], seconds: float, stop: thr
             if free >= size:
                 return None
             if stop.wait(POLL_SECONDS):
-                raise JobError("Stopped on request, while waiting for room on the cluster.")
+                raise StoppedError("Stopped on request, while waiting for room on the cluster.")
             if time.monotonic() > deadline:
                 each = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())
                 return (
@@ -150,6 +157,7 @@ def _attempt(recipe: Recipe, layout: Layout, needs: dict[str, float], stop: thre
 
 
 def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
+    folder = RunFolder(recipe.output)
     if not Path(recipe.output).is_absolute() and "runtime_resources" in Path.cwd().parts:
         raise InputError(
             f"output: '{recipe.output}' would lie in Ray's copy of the working directory, which is deleted with the "
@@ -163,13 +171,12 @@ def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
     needs = {"CPU": cpus, "GPU": 1} if on_gpu else {"CPU": cpus}
     size = wanted_size(recipe.parallel, max(gpus, 1) if on_gpu else 1)
     layout = make_plan(recipe, size, Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)).layout
-    folder = RunFolder(recipe.output)
     folder.check_recipe(recipe)
 
     failure: JobError | None = None
     for attempt in range(recipe.parallel.restarts + 1):
         if failure:
-            print(f"{failure}\nRestart {attempt} of {recipe.parallel.restarts}", flush=True)
+            log.info("%s\nRestart %d of %d", failure, attempt, recipe.parallel.restarts)
         if shortage := _wait_for_room(size, needs, patience, stop):
             raise JobError(f"{failure}, and now {shortage}") if failure else InputError(f"parallel: {shortage}")
         folder.create()
@@ -192,9 +199,10 @@ def main() -> int:
     arguments = parser.parse_intermixed_args()
     if arguments.cpus <= 0:
         parser.error("--cpus must be above 0")
+    logs.take_over(logs.Console())
     try:
         run(load_recipe(arguments.recipe, arguments.overrides), arguments.device, arguments.cpus, arguments.wait)
     except JobError as error:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        log.error("%s", error)
         return error.exit_status
     return 0

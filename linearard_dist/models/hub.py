@@ -1,6 +1,9 @@
 """Reading a model's files, from a folder or the Hub, with errors that say what to do."""
 
 import contextlib
+import functools
+import io
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,9 @@ import huggingface_hub
 import safetensors
 import torch
 import transformers
+from tqdm import tqdm
 
+from linearard_dist import progress
 from linearard_dist.errors import InputError, first_line
 
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json")
@@ -41,19 +46,50 @@ def _explained(model: str) -> Iterator[None]:
         raise InputError(f"model: cannot open {model} ({first_line(error)}). {remedy}") from None
 
 
+def _opening(model: str, trust_remote_code: bool) -> dict[str, Any]:
+    return {"revision": _revision(model), "trust_remote_code": trust_remote_code}
+
+
 def read_config(model: str, trust_remote_code: bool = False) -> Any:
     if not Path(model).is_dir() and (Path(model).exists() or model.startswith((".", "/")) or model.count("/") > 1):
         raise InputError(f"model: {model} is not a folder (looked from {Path.cwd()}): give a model folder or a Hub id")
     with _explained(model):
-        return transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(model, **_opening(model, trust_remote_code))
+
+
+@functools.cache
+def _revision(model: str) -> str | None:
+    """A process keeps to the commit of a Hub model that it met first, whatever is pushed meanwhile."""
+    if Path(model).is_dir():
+        return None
+    return Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
+
+
+def _counting_into(phase: progress.Phase) -> type:
+    class Counter(tqdm):
+        """Stands in for the Hub's progress bars."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "mininterval": math.inf})
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.unit == "B":
+                phase.done, phase.total = max(phase.done, self.n / 2**20), (self.total or 0) / 2**20
+
+    return Counter
+
+
+@functools.cache
+def _download(model: str, patterns: tuple[str, ...]) -> Path:
+    with _explained(model), progress.phase(f"Downloading {model}", unit="MiB", quiet=True) as phase:
+        options: dict[str, Any] = {"revision": _revision(model), "tqdm_class": _counting_into(phase)}
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=["config.json", *patterns], **options))
 
 
 def local_folder(model: str, patterns: tuple[str, ...]) -> Path:
     """A folder that holds those of the model's files that match. A Hub model's are downloaded."""
-    if Path(model).is_dir():
-        return Path(model)
-    with _explained(model):
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=["config.json", *patterns]))
+    return Path(model) if Path(model).is_dir() else _download(model, patterns)
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> Any:
@@ -62,14 +98,15 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> Any:
     if not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
         return None
     with _explained(model):
-        return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(model, **_opening(model, trust_remote_code))
 
 
 def load_model(model: str, config: Any, dtype: torch.dtype, trust_remote_code: bool = False, **options: Any) -> Any:
     """The model's weights under `config`, in evaluation mode."""
-    with _explained(model):
+    weight_files(model)  # downloads with progress
+    with _explained(model), progress.phase(f"Loading {model}", quiet=True):
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-            model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+            model, config=config, dtype=dtype, output_loading_info=True, **_opening(model, trust_remote_code), **options
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model: {model} lacks {len(missing)} weights, such as {missing[0]}: download it again")

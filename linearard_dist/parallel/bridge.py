@@ -4,53 +4,40 @@ The teacher posts a header to the store. The student checks it against its own s
 start the transfer. So no NCCL kernel spins while a peer is busy, and every wait can time out with the peer's name.
 """
 
-import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from linearard_dist.data.samples import Sample
 from linearard_dist.errors import JobError
 from linearard_dist.parallel.peers import Peers
-from linearard_dist.parallel.shard import Tap
-from linearard_dist.planning.plan import Plan
-from linearard_dist.planning.schedule import Batch, Step
 
 
-def header(step: Step, sample: Sample) -> list[int]:
-    return [step.number, sample.index, sample.checksum]
-
-
-class _Parcel(NamedTuple):
+class Header(NamedTuple):
     sample: int
-    payloads: dict[int, Tensor]  # by student
+    checksum: int  # of the sample's tokens
 
 
 class Sender:
-    """Sends from a thread of its own, so that the teacher runs ahead by up to `parallel.queue` sequences."""
+    """Sends from a thread of its own, so that the teacher runs ahead by up to `ahead` sequences."""
 
-    def __init__(self, plan: Plan, peers: Peers, group: Any, on_error: Callable[[BaseException], None]) -> None:
-        self._plan, self._peers, self._group, self._on_error = plan, peers, group, on_error
-        self._queue: queue.Queue[_Parcel | None] = queue.Queue(plan.recipe.parallel.queue)
+    def __init__(self, peers: Peers, group: Any, ahead: int, on_error: Callable[[BaseException], None]) -> None:
+        self._peers, self._group, self._on_error = peers, group, on_error
+        self._queue: queue.Queue[tuple[int, dict[int, Tensor]] | None] = queue.Queue(ahead)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def send(self, step: Step, batch: Batch, sample: Sample, taps: Mapping[Tap, Tensor]) -> None:
-        layout, device = self._plan.layout, self._peers.launch.device
-        payloads = {}
-        for student in layout.group((sample.index - batch.samples.start) % layout.replicas):
-            shard = self._plan.shard(batch.plan.part, student)
-            payloads[student] = torch.cat([shard.cut(tap, taps[tap]).flatten() for tap in batch.objective.teacher_taps])
-        if device.type == "cuda":
+    def send(self, header: Header, payloads: dict[int, Tensor]) -> None:
+        """`payloads` are flat, by student."""
+        if self._peers.launch.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         for student in payloads:
-            self._peers.post(f"ready/{sample.index}/{student}", header(step, sample))
-        self._queue.put(_Parcel(sample.index, payloads))
+            self._peers.post(f"ready/{header.sample}/{student}", header)
+        self._queue.put((header.sample, payloads))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -62,10 +49,10 @@ class Sender:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
                 torch.cuda.set_stream(torch.cuda.Stream())
-            while parcel := self._queue.get():
+            for sample, payloads in iter(self._queue.get, None):
                 transfers = []
-                for student, payload in parcel.payloads.items():
-                    self._peers.wait(f"take/{parcel.sample}/{student}", student, "to take a sequence", consume=True)
+                for student, payload in payloads.items():
+                    self._peers.wait(f"take/{sample}/{student}", student, "to take a sequence", consume=True)
                     if payload.numel():
                         transfers.append(self._group.send([payload], student, 0))
                 for transfer in transfers:
@@ -100,36 +87,28 @@ class _Stopwatch:
 
 
 class Receiver:
-    def __init__(self, plan: Plan, peers: Peers, group: Any) -> None:
-        self._plan, self._peers, self._group = plan, peers, group
+    def __init__(self, peers: Peers, group: Any) -> None:
+        self._peers, self._group = peers, group
         self.waiting = _Stopwatch(peers.launch.device)
 
-    def request(self, step: Step, batch: Batch, samples: list[Sample]) -> Callable[[], dict[Tap, Tensor]]:
-        """Start receiving a micro-batch's targets. Call the result, after the forward pass, to have them."""
-        peers, spec = self._peers, self._plan.spec
-        shard = self._plan.shard(batch.plan.part, peers.rank)
-        shapes = {tap: shard.shape(tap, spec.width, spec.head_dim) for tap in batch.objective.teacher_taps}
-        sizes = [math.prod(shape) for shape in shapes.values()]
-        buffer = torch.empty(len(samples), sum(sizes), dtype=self._plan.dtype, device=peers.launch.device)
-        transfers = []
-        for row, sample in zip(buffer, samples, strict=True):
-            teacher = self._plan.layout.teacher_of(batch.ticket(sample.index))
+    def request(self, wanted: Sequence[tuple[int, Header]], buffer: Tensor) -> Callable[[], None]:
+        """Start receiving a row of `buffer` for each (teacher, header). The result waits until all have come."""
+        peers, transfers = self._peers, []
+        for row, (teacher, header) in zip(buffer, wanted, strict=True):
             with self.waiting:
-                theirs = peers.wait(f"ready/{sample.index}/{peers.rank}", teacher, "to send a sequence", consume=True)
-            if theirs != header(step, sample):
+                theirs = peers.wait(f"ready/{header.sample}/{peers.rank}", teacher, "to send a sequence", consume=True)
+            if Header(*theirs) != header:
                 raise JobError(
-                    f"{peers.names[teacher]} and {peers.names[peers.rank]} have different tokens for sample "
-                    f"{sample.index} of step {step.number}: check that all nodes run one version and share the output"
+                    f"{peers.names[teacher]} and {peers.name} have different tokens for sample {header.sample}: "
+                    "check that all nodes run one version and share the output"
                 )
-            peers.post(f"take/{sample.index}/{peers.rank}")
+            peers.post(f"take/{header.sample}/{peers.rank}")
             if row.numel():
                 transfers.append(self._group.recv([row], teacher, 0))
 
-        def collect() -> dict[Tap, Tensor]:
+        def finish() -> None:
             with self.waiting:
                 for transfer in transfers:
                     transfer.wait()
-            parts = buffer.split(sizes, 1)
-            return {tap: part.view(len(samples), *shapes[tap]) for tap, part in zip(shapes, parts, strict=True)}
 
-        return collect
+        return finish

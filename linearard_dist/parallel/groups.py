@@ -1,4 +1,4 @@
-"""Joining a job, and the process groups of its roles.
+"""Meeting the other processes, and the process groups of the two roles.
 
 ZeRO-3 hangs on a subgroup of a larger world, so the students' default group holds only students. The bridge is a
 stand-alone group over all ranks, built from the same store under another prefix.
@@ -6,45 +6,49 @@ stand-alone group over all ranks, built from the same store under another prefix
 
 import os
 from collections import Counter
-from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from linearard_dist.config.schema import Recipe
+from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.parallel.launch import NEVER, START_SECONDS
 from linearard_dist.parallel.layout import Layout
-from linearard_dist.parallel.peers import START_SECONDS, Peers
-from linearard_dist.planning.plan import Hardware, Plan, make_plan
+from linearard_dist.parallel.peers import Peers
 
 
-def join(recipe: Recipe, peers: Peers) -> tuple[Plan, list[dict[str, Any]]]:
-    """Meet the others and take a rank. Gives the plan, the same on all of them, and who runs where."""
-    launch, device = peers.launch, peers.launch.device
-    on_gpu = device.type == "cuda"
-    if on_gpu:
+class Seat(NamedTuple):
+    """Where a process runs."""
+
+    host: str
+    pid: int
+    device: str  # the same for processes that share one
+
+
+def meet(peers: Peers) -> tuple[list[Seat], Hardware]:
+    """Every process's seat, and the hardware that each of them has at least."""
+    host, device = peers.launch.host, peers.launch.device
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-    me = {
-        "host": launch.host,
-        "pid": os.getpid(),
-        "device": str(torch.cuda.get_device_properties(device).uuid) if on_gpu else f"cpu of {launch.host}",
-        "hardware": Hardware.of(device),
-    }
-    roster = peers.gather("hello", me, "to start", at_least=START_SECONDS)
-    sharing = Counter(entry["device"] for entry in roster)
-    kinds, _, bf16 = zip(*(entry["hardware"] for entry in roster), strict=True)
-    least = min(entry["hardware"][1] / sharing[entry["device"]] for entry in roster)
-    plan = make_plan(recipe, launch.size, Hardware(kinds[0], least, all(bf16)))
+    identity = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else f"cpu of {host}"
+    mine = Seat(host, os.getpid(), identity), Hardware.of(device)
+    met = [(Seat(*seat), Hardware(*has)) for seat, has in peers.gather("hello", mine, "to start", START_SECONDS)]
+    sharing = Counter(seat.device for seat, _ in met)
+    least = min(has.gib / sharing[seat.device] for seat, has in met)
+    return [seat for seat, _ in met], Hardware(met[0][1].device_type, least, all(has.bf16 for _, has in met))
 
-    ranks = plan.layout.place([entry["host"] for entry in roster])
-    peers.assign(ranks, [plan.layout.name(rank) for rank in range(launch.size)])
-    if on_gpu and max(sharing.values()) > 1:
-        _allow_shared_gpu(peers.rank, one_host=len({entry["host"] for entry in roster}) == 1)
-    neighbours = sum(entry["host"] == launch.host for entry in roster)
+
+def take_rank(peers: Peers, layout: Layout, seats: list[Seat]) -> list[dict[str, Any]]:
+    """Gives who runs where, by rank."""
+    ranks = layout.place([seat.host for seat in seats])
+    peers.assign(ranks, [layout.name(rank) for rank in range(layout.size)])
+    if peers.launch.device.type == "cuda" and len({seat.device for seat in seats}) < len(seats):
+        _allow_shared_gpu(peers.rank, one_host=len({seat.host for seat in seats}) == 1)
+    neighbours = sum(seat.host == peers.launch.host for seat in seats)
     torch.set_num_threads(max(min(len(psutil.Process().cpu_affinity()) // neighbours, torch.get_num_threads()), 1))
-    placed = sorted(zip(ranks, roster, strict=True), key=lambda pair: pair[0])
-    return plan, [{"rank": r, "name": peers.names[r], "host": e["host"], "pid": e["pid"]} for r, e in placed]
+    placed = sorted(zip(ranks, seats, strict=True))
+    return [{"rank": rank, "name": layout.name(rank), "host": seat.host, "pid": seat.pid} for rank, seat in placed]
 
 
 def _allow_shared_gpu(rank: int, one_host: bool) -> None:
@@ -60,11 +64,6 @@ def _own_store(prefix: str, peers: Peers) -> dist.Store:
     return dist.PrefixStore(prefix, peers.launch.store.clone())  # type: ignore[attr-defined]
 
 
-def _collective_timeout(peers: Peers) -> timedelta:
-    # Longer than the peers' own waits, whose messages name the culprit.
-    return timedelta(seconds=2 * peers.timeout + 10)
-
-
 def start_students(layout: Layout, peers: Peers) -> Any:
     """Make the students the default world. Gives this student's sequence-parallel group, if there is one."""
     device = peers.launch.device
@@ -75,14 +74,14 @@ def start_students(layout: Layout, peers: Peers) -> Any:
         store=_own_store("students", peers),
         rank=peers.rank,
         world_size=layout.students,
-        timeout=_collective_timeout(peers),
+        timeout=NEVER,
     )
     if layout.sequence == 1:
         return None
     groups = [list(layout.group(replica)) for replica in range(layout.replicas)]
-    return dist.new_subgroups_by_enumeration(groups, _collective_timeout(peers))[0]
+    return dist.new_subgroups_by_enumeration(groups, NEVER)[0]
 
 
 def start_bridge(peers: Peers) -> Any:
     backend: Any = dist.ProcessGroupNCCL if peers.launch.device.type == "cuda" else dist.ProcessGroupGloo
-    return backend(_own_store("bridge", peers), peers.rank, peers.launch.size, _collective_timeout(peers))
+    return backend(_own_store("bridge", peers), peers.rank, peers.launch.size, NEVER)

@@ -67,13 +67,17 @@ def wanted_size(parallel: Parallel, available: int) -> int:
     )
 
 
+def check_size(size: int) -> None:
+    if size > MAX_RANKS:
+        raise InputError(f"parallel: {size:,} ranks, and the limit is {MAX_RANKS:,}: lower the counts")
+
+
 def choose_layout(
     parallel: Parallel, size: int, batches: Sequence[int], max_sequence: int, needs_teacher: bool
 ) -> Layout:
     """Fill in what `parallel` leaves open, for a job of `size` ranks."""
     teachers, students, sequence = parallel.teachers, parallel.students, parallel.sequence
-    if size > MAX_RANKS:
-        raise InputError(f"parallel: {size:,} ranks, and the limit is {MAX_RANKS:,}: lower the counts")
+    check_size(size)
     if sequence and sequence > max_sequence:
         raise InputError(
             f"parallel.sequence: {sequence} exceeds the query heads or a seq_len: use at most {max_sequence}"

@@ -1,13 +1,11 @@
 """A plan in words."""
 
-from linearard_dist.parallel.shard import Shard
-from linearard_dist.planning.memory import GIB, trainable_parameters
-from linearard_dist.planning.plan import PartPlan, Plan
+import dataclasses
+from typing import Any
 
-MEMORY_REMEDIES = (
-    "lower memory.gib (micro-batches and recomputation follow it), set memory.recompute=all or memory.frozen=sharded, "
-    "raise parallel.sequence, use tune.method=lora, or set deepspeed=ds_configs/zero3_offload.json"
-)
+from linearard_dist.parallel.shard import Shard
+from linearard_dist.planning.memory import GIB, REMEDIES, trainable_parameters
+from linearard_dist.planning.plan import PartPlan, Plan
 
 
 def size(count: float) -> str:
@@ -36,6 +34,16 @@ def summary(plan: Plan) -> str:
     )
 
 
+def figures(plan: Plan) -> dict[str, Any]:
+    """For programs."""
+    return {
+        "fits": plan.fits,
+        **dataclasses.asdict(plan.layout),
+        "student_gib": max(part.student_bytes for part in plan.parts) / GIB,
+        "teacher_gib": max(part.teacher_bytes for part in plan.parts) / GIB,
+    }
+
+
 def warnings(plan: Plan) -> list[str]:
     spec, layout, found = plan.spec, plan.layout, []
     if window := min((w for w in spec.windows if w and w < spec.target_length), default=None):
@@ -48,10 +56,8 @@ def warnings(plan: Plan) -> list[str]:
     if uneven := sorted({part.part.batch for part in plan.parts if part.part.batch % layout.replicas}):
         found.append(f"A batch of {uneven[0]} does not divide among {layout.replicas} replicas, so some will idle.")
     if not plan.fits:
-        found.append(
-            f"The estimated peak is above the {size(plan.budget)} budget: use more GPUs, or {MEMORY_REMEDIES}."
-        )
-    return [f"Warning: {warning}" for warning in found]
+        found.append(f"The estimated peak is above the {size(plan.budget)} budget: use more GPUs, or {REMEDIES}.")
+    return found
 
 
 def _span(heads: slice) -> str:
@@ -89,4 +95,4 @@ def details(plan: Plan) -> str:
             f"KV heads {_span(shard.keys)} (loss on {_span(shard.owned_keys)})"
         )
     lines += [f"{layout.name(rank)}: all heads, whole sequences" for rank in range(layout.students, layout.size)]
-    return "\n".join([*lines, *warnings(plan)])
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings(plan))])

@@ -9,11 +9,15 @@ from linearard_dist.config.schema import Part, Tune
 from linearard_dist.losses import Objective
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.ops.vocabulary import tile_rows
+from linearard_dist.parallel.hardware import GIB  # noqa: F401
 from linearard_dist.parallel.layout import Layout
 from linearard_dist.parallel.shard import Shard, Tap, size_of
 from linearard_dist.planning.zero_config import offload_device
 
-GIB = 2**30
+REMEDIES = (
+    "lower memory.gib (micro-batches and recomputation follow it), set memory.recompute=all or memory.frozen=sharded, "
+    "raise parallel.sequence, use tune.method=lora, or set deepspeed=ds_configs/zero3_offload.json"
+)
 
 
 def trainable_parameters(spec: ModelSpec, tune: Tune) -> int:

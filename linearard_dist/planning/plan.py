@@ -2,9 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import psutil
 import torch
 
 from linearard_dist.config.schema import Part, Recipe
@@ -13,29 +11,15 @@ from linearard_dist.errors import InputError
 from linearard_dist.losses import Objective
 from linearard_dist.models.rope import Grouping, choose_grouping
 from linearard_dist.models.spec import ModelSpec, read_spec
+from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.parallel.layout import Layout, choose_layout
 from linearard_dist.parallel.shard import Shard
-from linearard_dist.planning.memory import GIB, MemoryModel
+from linearard_dist.planning.memory import MemoryModel
 from linearard_dist.planning.zero_config import offload_device, read_zero_config
 
 USABLE_SHARE = 0.85  # of a device; the rest is for the CUDA context, NCCL and fragmentation
 RESIDENT_SHARE = 0.3  # of the budget, that whole frozen weights may take
 MICRO_BATCH_TOKENS = 32768  # per rank; more gains no speed
-
-
-class Hardware(NamedTuple):
-    """What one rank has."""
-
-    device_type: str
-    gib: float
-    bf16: bool
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Hardware":
-        if device.type != "cuda":
-            return cls("cpu", psutil.virtual_memory().total / GIB, False)
-        properties = torch.cuda.get_device_properties(device)
-        return cls("cuda", properties.total_memory / GIB, properties.major >= 8)
 
 
 @dataclass(frozen=True)

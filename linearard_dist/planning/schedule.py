@@ -4,30 +4,31 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from linearard_dist.config.schema import Stage
+from linearard_dist.config.schema import Part, Stage
 from linearard_dist.losses import Objective
-from linearard_dist.planning.plan import PartPlan, Plan
+from linearard_dist.models.rope import Grouping
+from linearard_dist.planning.plan import Plan
 
 
 @dataclass(frozen=True)
 class Batch:
     """One part's sequences within a step. The n-th of them goes to replica n mod replicas."""
 
-    plan: PartPlan
+    part: Part
+    objective: Objective
+    grouping: Grouping | None
+    micro_batch: int
+    recompute: int
     samples: range
     first_ticket: int  # how many earlier sequences needed a teacher
     skipped: bool
-
-    @property
-    def objective(self) -> Objective:
-        return self.plan.objectives[self.skipped]
 
     def ticket(self, sample: int) -> int:
         return self.first_ticket + sample - self.samples.start
 
     def micro_batches(self, replica: int, replicas: int) -> list[range]:
         """A replica's sample indices. All replicas get equally many micro-batches, so the last may be empty."""
-        own, size = self.samples[replica::replicas], self.plan.micro_batch
+        own, size = self.samples[replica::replicas], self.micro_batch
         return [own[start : start + size] for start in range(0, math.ceil(len(self.samples) / replicas), size)]
 
 
@@ -59,7 +60,8 @@ def steps(plan: Plan, after: int = 0) -> Iterator[Step]:
             for planned in parts:
                 size, share = planned.part.batch, planned.part.skip.share if planned.part.skip else 0
                 skipped = int((index + 1) * share) > int(index * share)  # spread evenly
-                batches.append(Batch(planned, range(sample, sample + size), ticket, skipped))
+                how = planned.objectives[skipped], planned.grouping, planned.micro_batch, planned.recompute
+                batches.append(Batch(planned.part, *how, range(sample, sample + size), ticket, skipped))
                 sample += size
                 ticket += size if batches[-1].objective.teacher_taps else 0
             number, so_far = number + 1, so_far + tokens

@@ -56,7 +56,7 @@ def read_zero_config(recipe: Recipe, bf16: bool) -> dict[str, Any]:
         raise refuse("fp16 or bf16", f"precision is {'bf16' if bf16 else 'fp32'} here. Remove them, and set precision")
     if config.get("gradient_clipping", recipe.optimizer.clip) != recipe.optimizer.clip:
         raise refuse("gradient_clipping", f"optimizer.clip is {recipe.optimizer.clip}. Remove it, and set that")
-    for key in sorted(config.keys() & _SET_BY_RECIPE.keys()):
+    if key := min(config.keys() & _SET_BY_RECIPE.keys(), default=None):
         raise refuse(key, f"remove it, and set {_SET_BY_RECIPE[key]}")
     return config | {
         "train_micro_batch_size_per_gpu": 1,  # nominal: the student calls step() when its batch is done

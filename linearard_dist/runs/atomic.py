@@ -1,12 +1,33 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that either happen whole or not at all, and that name their file when they fail."""
 
 import contextlib
+import errno
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
+
+from linearard_dist.errors import InputError, JobError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+CANNOT_WRITE = (*_NO_ROOM, errno.EROFS, errno.EACCES, errno.EPERM)
+_OPENED_FIRST = "config.json"  # by whatever loads a model folder
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"the disk is full ({error.strerror})" if error.errno in _NO_ROOM else error.strerror or error
+        raise JobError(
+            f"cannot write {path}: {cause}. Checkpoints are intact: mend that, and run the same command again"
+        ) from None
 
 
 def _flush(path: Path) -> None:
@@ -24,20 +45,76 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def set_aside(path: Path, name: str) -> Path:
+    """Rename `path` to `name`, with a number after it if that is taken."""
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    with writing(path.parent):
+        return path.rename(next(free for free in map(path.with_name, names) if not free.exists()))
+
+
+@contextlib.contextmanager
+def _drafted(draft: Path) -> Iterator[None]:
+    remove(draft)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            remove(draft)
+
+
+def _settle(draft: Path) -> None:
+    """Put a draft on the disk. Some libraries write files for their owner alone; these get the umask's mode."""
+    for path in draft.rglob("*"):
+        if path.is_file() and (mode := draft.stat().st_mode & 0o666) != path.stat().st_mode & 0o666:
+            path.chmod(mode)
+        _flush(path)
+    _flush(draft)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a hidden name to write a file or a new folder under. It gets the real name once it is safely on disk."""
     draft = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove(draft)
-    try:
+    with writing(path), _drafted(draft):
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        for written in (*draft.rglob("*"), draft):
-            _flush(written)
+        _settle(draft)
         draft.replace(path)
         _flush(path.parent)
-    finally:
-        remove(draft)
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Gives a draft of a folder that must be new or empty, and that no one else may write meanwhile.
+
+    One that exists may be a mount point or someone's working folder, so it is filled and not replaced.
+    """
+    folder = folder.resolve()
+    home = folder if folder.is_dir() else folder.parent
+    draft, lock = home / f".{folder.name}.partial", home / f".{folder.name}.lock"
+
+    def check_empty() -> None:
+        if folder.exists() and (not folder.is_dir() or set(folder.iterdir()) - {draft, lock}):
+            raise InputError(f"--output: {folder} exists: remove it, or choose another folder")
+
+    check_empty()
+    with writing(folder), contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(lock, timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"--output: another export is writing to {folder}: choose another folder") from None
+        held.callback(lock.unlink, missing_ok=True)
+        check_empty()
+        held.enter_context(_drafted(draft))
+        draft.mkdir()
+        yield draft
+        _settle(draft)
+        if home == folder:
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == _OPENED_FIRST):
+                path.rename(folder / path.name)
+        else:
+            draft.rename(folder)
+        _flush(home)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,11 +3,12 @@
 The schedule, the sample position and the dropout seeds are all functions of the step, so the step stands for them.
 """
 
+import contextlib
 import hashlib
 import json
+import logging
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -15,20 +16,27 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from linearard_dist.errors import InputError
+from linearard_dist import progress
+from linearard_dist.errors import InputError, JobError
+from linearard_dist.hashing import digest, file_hashes
 from linearard_dist.runs import atomic
-from linearard_dist.runs.folder import FORMAT, RunFolder, check_format
+from linearard_dist.runs.folder import RunFolder, check_format
 
+FORMAT = 1
 FILE_BYTES = 1 << 29
+
+log = logging.getLogger(__name__)
+AddTensor = Callable[[str, str, Tensor], None]  # of a kind and a name
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.run = path, RunFolder(path.parent.parent)
         self.manifest = json.loads((path / "manifest.json").read_text())
-        check_format(self.manifest, path)
+        check_format(self.manifest, path, FORMAT)
         self.step: int = self.manifest["step"]
         self.steps_in_stage: int = self.manifest["steps_in_stage"]
+        self.seal: str = self.manifest["seal"]
 
     @cached_property
     def _files(self) -> dict[str, safetensors.safe_open]:
@@ -43,23 +51,21 @@ class Checkpoint:
 
 
 def _seal(manifest: dict[str, object]) -> str:
-    content = {key: value for key, value in manifest.items() if key != "seal"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return digest({key: value for key, value in manifest.items() if key != "seal"})
 
 
 def verified(run: RunFolder, path: Path) -> Checkpoint | str:
     """The checkpoint, or what is wrong with it."""
     try:
         checkpoint = Checkpoint(path)
-        manifest = checkpoint.manifest
-        if manifest["seal"] != _seal(manifest) or path != run.checkpoint(checkpoint.step):
+        manifest, files = checkpoint.manifest, checkpoint.manifest["files"]
+        if checkpoint.seal != _seal(manifest) or path != run.checkpoint(checkpoint.step):
             return "its manifest has been altered"
-        if manifest["fingerprints"] != run.read_manifest()["fingerprints"]:
+        if not run.has_had(manifest["fingerprints"]):
             raise InputError(f"{path} belongs to a run with another recipe, model or data: move it away")
-        for name, expected in manifest["files"].items():
-            with (path / name).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                    return f"{name} does not match its checksum"
+        for name, found in zip(files, file_hashes([path / name for name in files]), strict=True):
+            if found != files[name]:
+                return f"{name} does not match its checksum"
     except InputError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -79,36 +85,45 @@ def latest(run: RunFolder, *, set_aside: bool = False) -> Checkpoint | None:
         found = verified(run, path)
         if isinstance(found, Checkpoint):
             return found
-        print(f"Warning: checkpoint {path} is damaged ({found}); falling back to the one before", file=sys.stderr)
+        log.warning("checkpoint %s is damaged (%s); falling back to the one before", path, found)
         if set_aside:
-            aside = path.with_name(f"damaged-{path.name}")
-            atomic.remove(aside)
-            path.rename(aside)
+            atomic.set_aside(path, f"damaged-{path.name}")
     return None
 
 
-def _in_files(state: Iterable[tuple[str, str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    tensors: dict[str, Tensor] = {}
-    for kind, name, tensor in state:
-        tensors[f"{kind}/{name}"] = tensor.detach().cpu()
-        if sum(held.nbytes for held in tensors.values()) >= FILE_BYTES:
-            yield tensors
-            tensors = {}
-    if tensors:
-        yield tensors
+@contextlib.contextmanager
+def writing(run: RunFolder, step: int, steps_in_stage: int) -> Iterator[AddTensor]:
+    """Gives a function that adds a tensor. The checkpoint appears at the end, whole and finite or not at all."""
+    files: dict[str, str] = {}
+    held: dict[str, Tensor] = {}
 
+    def write_held() -> None:
+        name, content = f"state-{len(files):05d}.safetensors", safetensors.torch.save(held)
+        (draft / name).write_bytes(content)
+        files[name] = hashlib.sha256(content).hexdigest()
+        held.clear()
 
-def save(run: RunFolder, step: int, steps_in_stage: int, state: Iterable[tuple[str, str, Tensor]], keep: int) -> None:
-    """Older checkpoints go only once the new one is whole."""
-    for leftover in run.checkpoints.glob(".*.partial"):
-        atomic.remove(leftover)
-    with atomic.replacing(run.checkpoint(step)) as draft:
+    def add(kind: str, name: str, tensor: Tensor) -> None:
+        if kind == "weight" and not tensor.isfinite().all():
+            raise JobError(
+                f"step {step}: the update made {name} non-finite. Earlier checkpoints are intact. "
+                "In a new output, try a lower lr"
+            )
+        held[f"{kind}/{name}"] = tensor.detach().cpu()
+        phase.advance(tensor.nbytes / 2**20)
+        if sum(each.nbytes for each in held.values()) >= FILE_BYTES:
+            write_held()
+
+    with (
+        progress.phase("Writing a checkpoint", unit="MiB", quiet=True) as phase,
+        atomic.replacing(run.checkpoint(step)) as draft,
+    ):
+        for leftover in run.checkpoints.glob(".*.partial"):
+            atomic.remove(leftover)
         draft.mkdir()
-        files = {}
-        for number, tensors in enumerate(_in_files(state)):
-            name, content = f"state-{number:05d}.safetensors", safetensors.torch.save(tensors)
-            (draft / name).write_bytes(content)
-            files[name] = hashlib.sha256(content).hexdigest()
+        yield add
+        if held:
+            write_held()
         manifest = {
             "format": FORMAT,
             "step": step,
@@ -117,5 +132,11 @@ def save(run: RunFolder, step: int, steps_in_stage: int, state: Iterable[tuple[s
             "files": files,
         }
         (draft / "manifest.json").write_text(json.dumps(manifest | {"seal": _seal(manifest)}, indent=1))
-    for old in saved(run)[:-keep]:
-        atomic.remove(old)
+
+
+def prune(run: RunFolder, keep: int, best: int | None = None) -> None:
+    """Leave the `keep` newest, and the one at step `best`."""
+    with atomic.writing(run.checkpoints):
+        for old in saved(run)[:-keep]:
+            if best is None or old != run.checkpoint(best):
+                atomic.remove(old)

@@ -10,22 +10,24 @@ import safetensors
 import safetensors.torch
 import torch
 
+from linearard_dist import progress
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line
 from linearard_dist.models import hub, tuning
-from linearard_dist.models.fingerprint import fingerprint
 from linearard_dist.models.spec import ModelSpec, read_spec
-from linearard_dist.runs import atomic, checkpoints
+from linearard_dist.runs import atomic, checkpoints, stamp
+from linearard_dist.runs.base import check_base
 from linearard_dist.runs.card import write_card
 from linearard_dist.runs.checkpoints import Checkpoint
-from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.folder import RunFolder, local_path
 
 _LORA_A, _LORA_B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def export_run(run: RunFolder, step: int | None, output: Path | None, adapter: bool, base: str | None) -> Path:
     """Write a model or an adapter from the checkpoint at `step`, or from the latest one."""
-    recipe, manifest = run.read_recipe((f"model={base}",) if base else ()), run.read_manifest()
+    recipe, manifest = run.read_recipe(), run.read_manifest()
+    recipe = recipe.model_copy(update={"model": str(Path(base).expanduser())}) if base else recipe
     if adapter and recipe.tune.method != "lora":
         raise InputError(f"--adapter: the run used tune.method={recipe.tune.method}, not lora: export the whole model")
     paths = checkpoints.saved(run)
@@ -38,17 +40,14 @@ def export_run(run: RunFolder, step: int | None, output: Path | None, adapter: b
         raise InputError(
             f"{run.checkpoints}: no sound checkpoint ({checkpoint or 'none found'}): train, or pick another"
         )
-    output = output or run.path / f"{'adapter' if adapter else 'model'}-step-{checkpoint.step}"
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"--output: {output} exists: remove it, or choose another folder")
-    if fingerprint(recipe.model, 1) != manifest["fingerprints"]["model"]:
-        raise InputError(f"--base: {recipe.model} is not the model that the run began with: point --base at that one")
+    output = local_path(output or run.path / f"{'adapter' if adapter else 'model'}-step-{checkpoint.step}")
+    check_base(run, recipe.model)
     (export_adapter if adapter else export_model)(recipe, checkpoint, output, getattr(torch, manifest["dtype"]))
     return output
 
 
 @torch.no_grad()
-def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
+def merged_model(recipe: Recipe, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """The base model with the trained weights merged in, built on the CPU."""
     spec = read_spec(recipe)
     model = hub.load_model(recipe.model, spec.student_config, dtype, recipe.trust_remote_code)
@@ -61,12 +60,19 @@ def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: to
             base.copy_(base.float() + lora.lora_alpha / lora.r * checkpoint.tensor("weight", module + _LORA_B) @ value)
         elif not name.endswith(_LORA_B):
             weights[name].copy_(value)
-    with atomic.replacing(output) as draft:
+    return model.requires_grad_(False)
+
+
+def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
+    with progress.phase(f"Exporting to {output}"), atomic.filling(output) as draft:
+        model = merged_model(recipe, checkpoint, dtype)
+        _check_finite(dict(model.named_parameters()), checkpoint)
         try:
             model.save_pretrained(draft)
         except safetensors.SafetensorError as error:
-            raise JobError(f"cannot write {output} ({first_line(error)}). The checkpoint is intact") from None
-        _finish(draft, recipe, spec, checkpoint, dtype)
+            raise OSError(first_line(error)) from None
+        check_base(checkpoint.run, recipe.model)  # it may have been replaced while it was read
+        _finish(draft, recipe, read_spec(recipe), checkpoint, dtype)
 
 
 def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
@@ -78,11 +84,20 @@ def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: 
         f"base_model.model.{name.replace('.default.', '.')}": checkpoint.tensor("weight", name)
         for name in checkpoint.weight_names()
     }
-    with atomic.replacing(output) as draft:
+    _check_finite(tensors, checkpoint)
+    with atomic.filling(output) as draft:
         config.save_pretrained(str(draft))
         (draft / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         spec.student_config.save_pretrained(draft)
         _finish(draft, recipe, spec, checkpoint, dtype)
+
+
+def _check_finite(weights: dict[str, torch.Tensor], checkpoint: Checkpoint) -> None:
+    if broken := next((name for name, weight in weights.items() if not weight.isfinite().all()), None):
+        raise JobError(
+            f"{broken} is not finite at step {checkpoint.step}, so nothing is exported. "
+            "Export an earlier step, or try a lower lr in a new output"
+        )
 
 
 def legacy_rope_keys(spec: ModelSpec) -> dict[str, Any]:
@@ -115,3 +130,4 @@ def _finish(folder: Path, recipe: Recipe, spec: ModelSpec, checkpoint: Checkpoin
     if generation.exists() and json.loads(generation.read_text()).get("max_length") == spec.native_length:
         _update(generation, {"max_length": spec.target_length})
     write_card(folder, recipe, spec, checkpoint.step)
+    stamp.write(folder, checkpoint.step, checkpoint.seal, checkpoint.manifest["fingerprints"])

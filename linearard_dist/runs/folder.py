@@ -1,52 +1,42 @@
 """A run's output folder: where things lie, who may write there, and whether it belongs to this recipe."""
 
 import contextlib
-import fcntl
-import hashlib
 import importlib.metadata
 import json
 import platform
-import sys
-import time
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 
 import linearard_dist
 from linearard_dist.config.reader import dump_recipe, load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
-from linearard_dist.runs import atomic
+from linearard_dist.runs import atomic, identity
 
-FORMAT = 1
+FORMAT = 2  # of run.json
 LOCK_SECONDS = 3  # the lock of a job that has just been killed takes a moment to go
 LIBRARIES = ("torch", "triton", "transformers", "deepspeed", "peft", "datasets", "ray")
-# These say how and where a run is carried out. The model and the data are compared by content instead of by path.
-_FREE_TO_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(("model", "output", "data", "parallel", "memory", "deepspeed", "attention"), True),
-    **dict.fromkeys(("checkpoint", "eval", "wandb", "trust_remote_code"), True),
-    "stages": {"__all__": {"micro_batch": True, "mix": {"__all__": {"micro_batch"}}}},
-}
 
 
-def _identity(recipe: Recipe) -> dict[str, Any]:
-    """By dotted key. Defaults are left out, so that a key that a later release adds changes nothing."""
-
-    def flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, dict | list) and value:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from flatten(f"{prefix}{key}.", item)
-        else:
-            yield prefix.rstrip("."), value
-
-    return dict(flatten("", recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)))
+class Fingerprint(NamedTuple):
+    value: str
+    version: int  # of the way that it is taken
 
 
-def check_format(document: dict[str, Any], path: Path) -> None:
-    if document["format"] > FORMAT:
-        raise InputError(f"{path} has format {document['format']}, and this release reads up to {FORMAT}: upgrade")
+def check_format(document: dict[str, Any], path: Path, newest: int = FORMAT) -> None:
+    if document["format"] > newest:
+        raise InputError(f"{path} has format {document['format']}, and this release reads up to {newest}: upgrade")
+
+
+def local_path(path: str | Path) -> Path:
+    if re.match(r"[a-z][a-z0-9+]+:/", str(path), re.IGNORECASE):
+        raise InputError(f"output: {path} is a bucket or an address, and only folders are supported: mount it")
+    return Path(path).expanduser()
 
 
 def _versions() -> dict[str, str]:
@@ -59,9 +49,11 @@ def _versions() -> dict[str, str]:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = local_path(path)
         self.manifest = self.path / "run.json"
         self.recipe = self.path / "recipe.yaml"
+        self.status = self.path / "status.json"
+        self.log = self.path / "run.log"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
@@ -77,14 +69,24 @@ class RunFolder:
         return self.checkpoints / f"step-{step:06d}"
 
     def read_manifest(self) -> dict[str, Any]:
+        """In today's format, whichever it was written in."""
         try:
             manifest = json.loads(self.manifest.read_text())
-            check_format(manifest, self.manifest)
+            check_format(manifest, self.manifest, FORMAT)
+            return {"versions": dict.fromkeys(manifest["fingerprints"], 1), "earlier": []} | manifest
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{self.path} is not a run folder: its run.json is missing or damaged") from None
-        return manifest
+
+    def fingerprint(self, what: str) -> Fingerprint:
+        manifest = self.read_manifest()
+        return Fingerprint(manifest["fingerprints"][what], manifest["versions"][what])
+
+    def has_had(self, fingerprints: dict[str, str]) -> bool:
+        """A run's fingerprints change when it takes further stages, or when a release takes one in a new way."""
+        manifest = self.read_manifest()
+        return fingerprints in (manifest["fingerprints"], *manifest["earlier"])
 
     def read_recipe(self, overrides: tuple[str, ...] = ()) -> Recipe:
         self.read_manifest()
@@ -104,20 +106,13 @@ class RunFolder:
         """Refuse a folder that holds someone else's files, or steps of another recipe."""
         if not self.manifest.exists():
             ours = (self.recipe, self.metrics, self.checkpoints, self.model, self.evaluation, self.report, self.tokens)
-            for taken in (path for path in ours if path.exists()):
+            if taken := next(filter(Path.exists, (*ours, self.status)), None):
                 raise InputError(f"output: {taken} exists and is not part of a run: choose another folder")
-        elif self.has_progress():
-            before, now = _identity(self.read_recipe()), _identity(recipe)
-            changes = [
-                f"{key} was {before.get(key, 'the default')}, now {now.get(key, 'the default')}"
-                for key in sorted(before.keys() | now.keys())
-                if before.get(key) != now.get(key)
-            ]
-            if changes:
-                raise InputError(
-                    f"output: {self.path} holds a run of another recipe ({'; '.join(changes[:3])}). "
-                    "Choose another output, or undo the change to resume"
-                )
+        elif self.has_progress() and (changes := identity.changes(self.read_recipe(), recipe)):
+            raise InputError(
+                f"output: {self.path} holds a run of another recipe ({'; '.join(changes[:3])}). "
+                "Choose another output, or undo the change to resume. To train on, append a stage"
+            )
 
     def create(self) -> None:
         try:
@@ -130,40 +125,29 @@ class RunFolder:
     def lock(self) -> Iterator[None]:
         """The operating system drops the lock with the process, so a crash leaves none behind."""
         self.create()
-        with self._lock.open("a") as file:
-            deadline = time.monotonic() + LOCK_SECONDS
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    if time.monotonic() < deadline:
-                        time.sleep(0.1)
-                        continue
-                    raise InputError(
-                        f"output: another job is running in {self.path} (see job.json): wait, or choose another output"
-                    ) from None
-                except OSError:
-                    print(
-                        f"Warning: {self.path} has no file locks, so a second job there goes unnoticed", file=sys.stderr
-                    )
-                break
+        try:
+            held = filelock.FileLock(self._lock).acquire(LOCK_SECONDS)
+        except filelock.Timeout:
+            raise InputError(
+                f"output: another job is running in {self.path} (see job.json): wait, or choose another output"
+            ) from None
+        with held:
             yield
 
-    def begin(self, recipe: Recipe, contents: dict[str, str], dtype: str) -> None:
-        """Start or continue the run. `contents` are the fingerprints of the data and the base model."""
-        self.check_recipe(recipe)
-        if self.has_progress():
-            before = self.read_manifest()["fingerprints"]
-            for what in (what for what in contents if contents[what] != before[what]):
-                raise InputError(
-                    f"{what}: this is not the {what} that the run in {self.path} began with. "
-                    f"Choose another output, or restore the {what} to resume"
-                )
-        else:
-            self.evaluation.unlink(missing_ok=True)  # it may describe a recipe that never took a step
-        identity = hashlib.sha256(json.dumps(_identity(recipe), sort_keys=True).encode()).hexdigest()
-        fingerprints = {"recipe": identity, **contents}
-        atomic.write_json(self.manifest, {"format": FORMAT, "fingerprints": fingerprints, "dtype": dtype})
+    def begin(self, recipe: Recipe, data: Fingerprint, model: Fingerprint, dtype: str) -> None:
+        """Start or continue the run, whose data and model the caller has checked."""
+        taken = {"recipe": Fingerprint(identity.fingerprint(recipe), identity.VERSION), "data": data, "model": model}
+        fingerprints = {what: fingerprint.value for what, fingerprint in taken.items()}
+        before = self.read_manifest() if self.has_progress() else None
+        earlier = [*before["earlier"], before["fingerprints"]] if before else []
+        manifest = {
+            "format": FORMAT,
+            "fingerprints": fingerprints,
+            "versions": {what: fingerprint.version for what, fingerprint in taken.items()},
+            "earlier": [entry for entry in earlier if entry != fingerprints],
+            "dtype": dtype,
+        }
+        atomic.write_json(self.manifest, manifest)
         if Path(recipe.model).is_dir():  # so that `export` and `eval` find it from any directory
             recipe = recipe.model_copy(update={"model": str(Path(recipe.model).absolute())})
         atomic.write_text(self.recipe, dump_recipe(recipe))

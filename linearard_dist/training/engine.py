@@ -20,7 +20,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from linearard_dist.errors import InputError
 from linearard_dist.planning.plan import Plan
-from linearard_dist.runs.checkpoints import Checkpoint
+from linearard_dist.runs.checkpoints import AddTensor, Checkpoint
 from linearard_dist.training import zero_internals
 
 
@@ -94,12 +94,12 @@ class Engine:
     def reset_optimizer(self) -> None:
         zero_internals.reset_adam(self._engine, 0)
 
-    def state(self) -> Iterator[tuple[str, str, Tensor]]:
-        """(kind, name, whole fp32 tensor) of all weights and moments. Every student must run this to its end."""
+    def gather_state(self, add: AddTensor) -> None:
+        """Hand all weights and moments to `add`, as whole fp32 tensors. A collective: every student must call it."""
         for name, parameter in self._weights.items():
-            yield "weight", name, zero_state.safe_get_full_fp32_param(parameter)
+            add("weight", name, zero_state.safe_get_full_fp32_param(parameter))
             for moment in zero_internals.MOMENTS:
-                yield moment, name, zero_state.safe_get_full_optimizer_state(parameter, moment)
+                add(moment, name, zero_state.safe_get_full_optimizer_state(parameter, moment))
 
     def _restore(self, resume: Checkpoint) -> None:
         def own_part(kind: str, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, Step
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.training import engine
-from linearard_dist.training.teacher import Teacher, stacked
+from linearard_dist.training.inputs import stacked
+from linearard_dist.training.targets import BridgedTargets, LocalTargets, NoTargets, Targets
+from linearard_dist.training.teacher import Teacher
 
 
 def load_weights(plan: Plan, device: torch.device) -> Any:
@@ -44,7 +47,7 @@ class Student:
         resume: Checkpoint | None = None,
     ) -> None:
         """`group` is the sequence-parallel group, and `receiver` the bridge if teachers have ranks of their own."""
-        self._plan, self._device, self._sampler, self._receiver = plan, device, sampler, receiver
+        self._plan, self._device, self._sampler = plan, device, sampler
         self._rank = torch.distributed.get_rank()
         recipe, spec = plan.recipe, plan.spec
         backend = choose_backend(recipe.attention, device, plan.dtype)
@@ -53,11 +56,14 @@ class Student:
         self._positions = PositionMaker(spec, model, device)
         self._decoder = Decoder(model, spec, backend, group)
 
-        models, self._teacher = [model], None
+        models = [model]
+        self._targets: Targets = (
+            BridgedTargets(receiver, plan.layout, spec, plan.dtype, device) if receiver else NoTargets()
+        )
         head = teacher_head = model.get_output_embeddings()
         if plan.memory.local_teacher:
             twin = tuning.frozen_twin(model, engine.whole_value)
-            self._teacher = Teacher(Decoder(twin, spec, backend, group), self._positions)
+            self._targets = LocalTargets(Teacher(Decoder(twin, spec, backend, group), self._positions, device))
             models.append(twin)
             teacher_head = twin.get_output_embeddings()
         elif any(part.part.loss.logit for part in plan.parts):
@@ -70,7 +76,9 @@ class Student:
 
         self.engine = engine.Engine(plan, tuning.weight_owners(*models, self._head), tuning.trainable(model), resume)
 
-    def step(self, step: Step, wants_stop: bool = False) -> tuple[dict[str, float], bool]:
+    def step(
+        self, step: Step, wants_stop: bool = False, note_work: Callable[[], object] = lambda: None
+    ) -> tuple[dict[str, float], bool]:
         """Gives the step's metrics over all students, and whether any of them wants to stop."""
         began, layout, on_gpu = time.perf_counter(), self._plan.layout, self._device.type == "cuda"
         if step.within_stage == 0:
@@ -86,13 +94,12 @@ class Student:
         shares: dict[str, list[Tensor]] = defaultdict(list)
         for position, batch in enumerate(step.batches):
             for indices in batch.micro_batches(self._rank // layout.sequence, layout.replicas):
-                for name, value in self._accumulate(step, batch, indices).items():
+                for name, value in self._accumulate(batch, indices).items():
                     shares[f"mix{position - 1}/{name}" if position and name != "loss" else name].append(value)
+                note_work()
         grad_norm = self.engine.step(step.lr)
 
-        peaks = {"stop": float(wants_stop)}
-        if self._receiver:
-            peaks["teacher_wait_s"] = self._receiver.waiting.take_seconds()
+        peaks = {"stop": float(wants_stop), **self._targets.figures()}
         if on_gpu:
             peak = torch.cuda.max_memory_allocated()
             peaks |= {"peak_gib": peak / GIB, "activation_gib": (peak - at_rest) / GIB}
@@ -107,9 +114,9 @@ class Student:
         torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how))
         return dict(zip(values, tensor.tolist(), strict=True))
 
-    def _accumulate(self, step: Step, batch: Batch, indices: range) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Batch, indices: range) -> dict[str, Tensor]:
         """Forward and backward over one micro-batch. Gives this rank's share of the loss and of each term."""
-        part, objective = batch.plan.part, batch.objective
+        part, objective = batch.part, batch.objective
         shard = self._plan.shard(part, self._rank)
         # A replica with nothing left must still join ZeRO-3's collectives, so it repeats a sample at weight 0.
         weight = 1.0 if indices else 0.0
@@ -122,17 +129,14 @@ class Student:
         positions = self._positions.student(part.seq_len)
         if batch.skipped:
             positions = self._positions.skipped(stacked([sample.positions for sample in samples], self._device))
-        values: dict[str, Tensor] = {}
+        # A teacher in this process may share sharded weights, so it runs even where its targets count for nothing.
+        needed = objective.teacher_taps and (indices or self._plan.memory.local_teacher)
+        source, values = self._targets if needed else NoTargets(), {}
 
         def compute() -> Tensor:
-            targets = arrival = None
-            if objective.teacher_taps and self._teacher:
-                targets = self._teacher.targets(batch, tokens, shard)
-            elif objective.teacher_taps and self._receiver and indices:
-                arrival = self._receiver.request(step, batch, samples)
-            taps = self._decoder(tokens, positions, objective.student_taps, shard, batch.plan.recompute)
-            targets = arrival() if arrival else targets or {tap: taps[tap].detach() for tap in objective.teacher_taps}
-            loss, terms = objective(Outputs(taps, targets, labels, counts, self._head))
+            targets = source.request(batch, samples, shard)
+            taps = self._decoder(tokens, positions, objective.student_taps, shard, batch.recompute)
+            loss, terms = objective(Outputs(taps, targets(taps), labels, counts, self._head))
             values.update({name: weight * value for name, value in ({"loss": loss.detach()} | terms).items()})
             return weight * loss
 

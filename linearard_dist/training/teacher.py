@@ -2,48 +2,47 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from linearard_dist.data.samples import Sampler
+from linearard_dist.data.samples import Sample, Sampler
 from linearard_dist.models import hub
 from linearard_dist.models.decoder import Decoder, PositionMaker
 from linearard_dist.ops.attention import choose_backend
-from linearard_dist.parallel.bridge import Sender
+from linearard_dist.parallel.bridge import Header, Sender
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, steps
-
-
-def stacked(arrays: list[np.ndarray], device: torch.device) -> Tensor:
-    """On the device, without waiting for the work that is queued there."""
-    tensor = torch.from_numpy(np.stack(arrays))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+from linearard_dist.training.inputs import stacked
 
 
 @dataclass(frozen=True)
 class Teacher:
     decoder: Decoder
     positions: PositionMaker
+    device: torch.device
 
     @torch.no_grad()
-    def targets(self, batch: Batch, tokens: Tensor, shard: Shard) -> dict[Tap, Tensor]:
-        positions = self.positions.teacher(shard.length, batch.plan.grouping)
+    def targets(self, batch: Batch, samples: list[Sample], shard: Shard) -> dict[Tap, Tensor]:
+        tokens = stacked([sample.tokens for sample in samples], self.device)
+        positions = self.positions.teacher(shard.length, batch.grouping)
         return self.decoder(tokens, positions, batch.objective.teacher_taps, shard)
 
 
 def serve(plan: Plan, rank: int, device: torch.device, sampler: Sampler, sender: Sender, after: int) -> None:
     """A teacher rank's whole job: compute and send its share of the sequences that follow step `after`."""
-    spec, teacher = plan.spec, None
-    for step in steps(plan, after):
-        for batch in (batch for batch in step.batches if batch.objective.teacher_taps):
-            for index in (index for index in batch.samples if plan.layout.teacher_of(batch.ticket(index)) == rank):
-                teacher = teacher or _load(plan, device)
-                sample = sampler.sample(index, batch.plan.part, batch.skipped)
-                whole = Shard(len(sample.tokens), spec.heads, spec.kv_heads)
-                with torch.inference_mode():
-                    sender.send(step, batch, sample, teacher.targets(batch, stacked([sample.tokens], device), whole))
+    layout, teacher = plan.layout, None
+    for batch in (batch for step in steps(plan, after) for batch in step.batches if batch.objective.teacher_taps):
+        whole = Shard(batch.part.seq_len, plan.spec.heads, plan.spec.kv_heads)
+        for index in (index for index in batch.samples if layout.teacher_of(batch.ticket(index)) == rank):
+            teacher = teacher or _load(plan, device)
+            sample = sampler.sample(index, batch.part, batch.skipped)
+            with torch.inference_mode():
+                taps, payloads = teacher.targets(batch, [sample], whole), {}
+                for student in layout.group((index - batch.samples.start) % layout.replicas):
+                    cut = plan.shard(batch.part, student).cut
+                    payloads[student] = torch.cat([cut(t, taps[t]).flatten() for t in batch.objective.teacher_taps])
+                sender.send(Header(index, sample.checksum), payloads)
     sender.close()
 
 
@@ -52,4 +51,4 @@ def _load(plan: Plan, device: torch.device) -> Teacher:
     model = hub.load_model(recipe.model, spec.teacher_config, plan.dtype, recipe.trust_remote_code, device_map=device)
     spec.family.prepare(model)
     backend = choose_backend(recipe.attention, device, plan.dtype)
-    return Teacher(Decoder(model, spec, backend), PositionMaker(spec, model, device))
+    return Teacher(Decoder(model, spec, backend), PositionMaker(spec, model, device), device)

@@ -1,99 +1,158 @@
 """One process of a job, from meeting its peers to the final report. Every launcher calls `run_worker`."""
 
-import errno
+import contextlib
 import gc
+import logging
 import re
-import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
+from linearard_dist import logs, progress
 from linearard_dist.config.schema import Recipe
+from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
-from linearard_dist.parallel.bridge import Sender
-from linearard_dist.parallel.peers import Launch, Peers
+from linearard_dist.parallel.bridge import Receiver, Sender
+from linearard_dist.parallel.ending import Failure, Stop
+from linearard_dist.parallel.heartbeat import Heartbeat
+from linearard_dist.parallel.launch import Launch
+from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning import describe
-from linearard_dist.planning.plan import Plan
+from linearard_dist.planning.memory import REMEDIES
+from linearard_dist.planning.plan import Plan, make_plan
+from linearard_dist.planning.schedule import steps
+from linearard_dist.runs import atomic, result
+from linearard_dist.runs.base import check_base
 from linearard_dist.runs.checkpoints import Checkpoint
-from linearard_dist.runs.export import export_model
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.status import Reporter
 from linearard_dist.runs.text import load_sampler
-from linearard_dist.training import teacher
+from linearard_dist.training import startup, teacher
 from linearard_dist.training.assessment import Assessment
-from linearard_dist.training.startup import Start, open_run
+from linearard_dist.training.recorder import recording
+
+log = logging.getLogger(__name__)
 
 
 def run_worker(recipe: Recipe, launch: Launch) -> None:
     """Returns when the job is done. On any rank's failure the process exits, after `launch.report` where it began."""
-    peers = Peers(launch, recipe.parallel.timeout)
+    worker = _Worker(recipe, launch)
     try:
-        _work(recipe, peers)
-        peers.leave()
+        with contextlib.ExitStack() as held:
+            try:
+                worker.work(held)
+            except Exception as error:
+                worker.fail(error)  # while the folder is still held
+        worker.leave()
     except Exception as error:
-        _fail(error, peers)
+        worker.fail(error)
 
 
-def _work(recipe: Recipe, peers: Peers) -> None:
-    plan, roster = groups.join(recipe, peers)
-    lead = peers.rank == 0
-    choose_backend(recipe.attention, peers.launch.device, plan.dtype)  # refuses `flash` early if it cannot run
-    if lead:
-        print(describe.summary(plan), *describe.warnings(plan), sep="\n", flush=True)
+class _Worker:
+    def __init__(self, recipe: Recipe, launch: Launch) -> None:
+        self._recipe, self._device = recipe, launch.device
+        self._peers, self._failure, self._stop = Peers(launch, recipe.parallel.timeout), Failure(launch), Stop(launch)
+        self._heartbeat = Heartbeat(self._peers, self._failure, lambda: self._stop.poll(self._is_lead))
+        self._status: Reporter | None = None
 
-    with open_run(plan, peers, roster) as (run, start):
+    @property
+    def _is_lead(self) -> bool:
+        return self._peers.rank == 0
+
+    def work(self, held: contextlib.ExitStack) -> None:
+        recipe, peers, run = self._recipe, self._peers, RunFolder(self._recipe.output)
+        seats, hardware = groups.meet(peers)
+        plan = make_plan(recipe, len(seats), hardware)
+        roster = groups.take_rank(peers, plan.layout, seats)
+        choose_backend(recipe.attention, self._device, plan.dtype)  # refuses `flash` early if it cannot run
+        if not self._is_lead:
+            logs.PACKAGE.setLevel(logging.WARNING)
+        start = startup.agree_on(self._open(plan, run, roster, held) if self._is_lead else None, peers, run)
+
         assessment = Assessment(plan, peers, run)
         assessment.before()
         if start.step < recipe.steps:
-            _play_role(plan, peers, run, start)
-        if lead and not run.model.exists():
-            export_model(recipe, Checkpoint(run.checkpoint(recipe.steps)), run.model, plan.dtype)
+            self._play_role(plan, run, start.step, assessment)
+        if self._is_lead and not start.exported:
+            result.write_result(run, recipe, plan.dtype)
         peers.share("exported", None, "to export the model")
         assessment.after()
-        if lead:
-            print(f"Done. The model is in {run.model}", flush=True)
+        peers.gather("finished", None, "to finish")
+        if self._status:
+            check_base(run, recipe.model)
+            self._status.end(None)
+            log.info("Done. The model is in %s", run.model)
 
+    def _open(
+        self, plan: Plan, run: RunFolder, roster: list[dict[str, Any]], held: contextlib.ExitStack
+    ) -> startup.Start:
+        run_log = logs.RunLog()
+        held.enter_context(logs.handled_by(run_log))
+        log.info("%s", describe.summary(plan))
+        for warning in describe.warnings(plan):
+            log.warning("%s", warning)
+        startup.claim(plan, run, held)
+        with atomic.writing(run.log):
+            run_log.open(run.log)
+        self._status = Reporter(run)
+        self._failure.witnesses += [self._status.end, run_log.end]
+        return startup.find_start(plan, run, roster)
 
-def _play_role(plan: Plan, peers: Peers, run: RunFolder, start: Start) -> None:
-    """Train or teach, and then free the device for the evaluation."""
-    sampler = load_sampler(run, plan.recipe, plan.spec.target_length)
-    bridge = groups.start_bridge(peers) if plan.layout.teachers else None
-    if peers.rank < plan.layout.students:
-        group = groups.start_students(plan.layout, peers)
-        from linearard_dist.training.loop import train  # imports DeepSpeed, which teachers do without
+    def _play_role(self, plan: Plan, run: RunFolder, done: int, assessment: Assessment) -> None:
+        """Train or teach, and then free the device for the evaluation."""
+        peers, sampler = self._peers, load_sampler(run, plan.recipe, plan.spec.target_length)
+        with self._heartbeat.expecting_work():
+            bridge = groups.start_bridge(peers) if plan.layout.teachers else None
+            if peers.rank < plan.layout.students:
+                self._study(plan, run, done, sampler, Receiver(peers, bridge) if bridge else None, assessment)
+            else:
+                sender = Sender(peers, bridge, plan.recipe.parallel.queue, self.fail)
+                teacher.serve(plan, peers.rank, self._device, sampler, sender, done)
+        peers.gather("trained", None, "to finish training")
+        if bridge:
+            bridge.shutdown()
+        gc.collect()
+        torch.cuda.empty_cache()
 
-        train(plan, peers, sampler, group, bridge, Checkpoint(run.checkpoint(start.step)) if start.step else None)
+    def _study(
+        self, plan: Plan, run: RunFolder, done: int, sampler: Sampler, bridge: Receiver | None, assessment: Assessment
+    ) -> None:
+        with progress.phase("Loading the student"):
+            group = groups.start_students(plan.layout, self._peers)
+            from linearard_dist.training import engine, loop, student  # DeepSpeed, which teachers do without
+
+            engine.connect(plan)
+            model, resume = student.load_weights(plan, self._device), Checkpoint(run.checkpoint(done)) if done else None
+            learner = student.Student(plan, model, self._device, sampler, group=group, receiver=bridge, resume=resume)
+        with self._stop.deferred(), recording(run, plan.recipe, done, self._status) as recorder:
+            loop.train(plan.recipe, steps(plan, done), learner, recorder, self._peers, self._stop, lambda step: {})
+        learner.engine.close()
         torch.distributed.destroy_process_group()
-    else:
-        sender = Sender(plan, peers, bridge, lambda error: _fail(error, peers))
-        teacher.serve(plan, peers.rank, peers.launch.device, sampler, sender, start.step)
-    peers.gather("trained", None, "to finish training")
-    if bridge:
-        bridge.shutdown()
-    gc.collect()
-    torch.cuda.empty_cache()
+
+    def leave(self) -> None:
+        self._peers.share("closed", None, "to close the run")
+        self._heartbeat.end()
+        self._peers.leave()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        if explained := explain(error, self._peers.name):
+            self._failure.declare(explained)
+        # gloo reports a peer's death as a plain RuntimeError, which is an effect and not the cause.
+        broken_link = isinstance(error, torch.distributed.DistError) or re.search("gloo|onnection", str(error))
+        if broken_link and (silent := self._heartbeat.silent_peer()):
+            self._failure.declare(RankLostError(f"{silent} died"))
+        log.error("%s met an unexpected error", self._peers.name, exc_info=error)
+        self._failure.declare(
+            RankLostError(f"{self._peers.name} failed with {type(error).__name__}: {first_line(error)}")
+        )
 
 
 def explain(error: BaseException, rank_name: str) -> JobError | None:
     """The error in the user's terms, if it is one that the user can act on."""
     if isinstance(error, torch.OutOfMemoryError):
-        return JobError(f"{rank_name} ran out of GPU memory. To need less, {describe.MEMORY_REMEDIES}.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return JobError(
-            f"{rank_name}: the disk is full ({error.strerror}). The last checkpoint is intact: "
-            "make room, and the same command resumes."
-        )
+        return JobError(f"{rank_name} ran out of GPU memory. To need less, {REMEDIES}.")
+    if isinstance(error, OSError) and error.errno in atomic.CANNOT_WRITE:
+        return JobError(f"{rank_name}: {error}. Checkpoints are intact: mend that, and run the same command again")
     return error if isinstance(error, JobError) else None
-
-
-def _fail(error: BaseException, peers: Peers) -> NoReturn:
-    me = peers.names[peers.rank]
-    if explained := explain(error, me):
-        peers.fail(explained)
-    # gloo reports a peer's death as a plain RuntimeError, which is an effect and not the cause.
-    broken_link = isinstance(error, torch.distributed.DistError) or re.search("gloo|onnection", str(error))
-    if broken_link and (silent := peers.silent_peer()):
-        peers.fail(RankLostError(f"{silent} died"))
-    traceback.print_exception(error)
-    peers.fail(RankLostError(f"{me} failed with {type(error).__name__}: {first_line(error)}"))

@@ -1,18 +1,21 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+import linearard_dist as ld
 from linearard_dist.errors import InputError
 from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder, PositionMaker
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.shard import Shard, Tap
-from linearard_dist.runs import checkpoints
+from linearard_dist.runs import atomic, checkpoints
 from linearard_dist.runs.export import export_model, export_run
 from tests.support import jobs, tiny
 
@@ -69,7 +72,8 @@ def test_every_scaling_gives_the_students_logits_in_a_fresh_process(lora_run, ne
             export_model(recipe, checkpoints.latest(run), folder, torch.float32)
             config = json.loads((folder / "config.json").read_text())
             assert config["max_position_embeddings"] == (32 if kind == "dynamic" else 128)
-            assert config["rope_parameters"].get("original_max_position_embeddings", 32) == 32
+            stated = config["rope_parameters"].get("original_max_position_embeddings")
+            assert stated == (32 if kind in ("yarn", "llama3", "longrope") else None)
             del config["rope_parameters"]  # the older keys must say the same by themselves
             (shutil.copytree(folder, legacy) / "config.json").write_text(json.dumps(config))
             for path in (folder, legacy):
@@ -110,3 +114,40 @@ def test_export_refusals(assets, lora_run, neox_run):
     ]:
         with pytest.raises(InputError, match=message):
             export_run(*arguments)
+
+
+@pytest.mark.parametrize("place", ["working folder", "link to a folder", "link to nothing yet"])
+def test_an_export_fills_a_folder_that_cannot_be_replaced(lora_run, tmp_path, monkeypatch, place):
+    folder, link = tmp_path / "folder", tmp_path / "link"
+    link.symlink_to(folder)
+    if place != "link to nothing yet":
+        folder.mkdir()
+        monkeypatch.chdir(folder)  # as on a mount point, a rename would leave this process in the old folder
+    ld.export(lora_run.path, output="." if place == "working folder" else link)
+    assert link.is_symlink()
+    seen = link if place == "link to nothing yet" else Path()
+    assert {path.name for path in seen.iterdir()} == {path.name for path in lora_run.model.iterdir()}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["folder", "link"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_of_two_exports_to_one_folder_one_is_refused(lora_run, tmp_path, exists):
+    folder = tmp_path / "model"
+    if exists:
+        folder.mkdir()
+    with atomic.filling(folder) as draft:
+        (draft / "first").touch()
+        with pytest.raises(InputError, match="another export is writing"):
+            ld.export(lora_run.path, output=folder)
+    assert [path.name for path in folder.iterdir()] == ["first"]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660), (0o077, 0o600)])
+def test_exported_files_follow_the_umask(lora_run, tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        folder = export_run(lora_run, None, tmp_path / "model", False, None)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {mode}
+    assert folder.stat().st_mode & 0o777 == 0o777 & ~umask

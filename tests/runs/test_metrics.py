@@ -1,7 +1,7 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from linearard_dist.runs.metrics import read_metrics
+from linearard_dist.runs.history import read_metrics
 from tests.support import jobs
 
 

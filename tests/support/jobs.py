@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import sys
 import time
@@ -15,10 +16,15 @@ import torch
 from linearard_dist.launchers import local
 from linearard_dist.runs import checkpoints
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.runs.metrics import read_metrics
+from linearard_dist.runs.history import read_metrics
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+ENDLESS = {
+    "stages": [{"seq_len": 24, "steps": 50_000, "lr": 1e-4}],
+    "data": {"source": "builtin:pydoc", "repeat": True},
+    "checkpoint": {"every": 0},
+}
 _VARIES = ("tokens_per_s", "teacher_wait_s", "peak_gib", "activation_gib")
 
 
@@ -36,6 +42,14 @@ def training(recipe):
     """A job in the background. Gives its future."""
     with ThreadPoolExecutor(1) as pool:
         yield pool.submit(local.train, recipe)
+
+
+def cut_back(reference, folder, step):
+    """A copy of the reference run as if it had died some steps after its checkpoint at `step`."""
+    run = RunFolder(shutil.copytree(reference.path, folder / "run"))
+    for path in [run.model, *(path for path in checkpoints.saved(run) if path > run.checkpoint(step))]:
+        shutil.rmtree(path)
+    return run
 
 
 def deepspeed_command(port, *arguments):

@@ -2,8 +2,8 @@ import os
 
 import torch
 
-from linearard_dist.launchers.local import fork_server
 from linearard_dist.planning.plan import Hardware, make_plan
+from tests.support import warm
 
 
 def held_share(rank, recipe, folder):
@@ -18,7 +18,7 @@ def held_share(rank, recipe, folder):
 
 
 def test_students_load_straight_into_shards_and_compile_nothing(assets, tmp_path):
-    with fork_server().Pool(2) as pool:
+    with warm.context().Pool(2) as pool:
         shares = pool.starmap(held_share, [(rank, assets.recipe(tmp_path), tmp_path) for rank in range(2)])
     assert shares == [0.5, 0.5]
     assert not (tmp_path / "built").exists()

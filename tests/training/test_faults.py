@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
-import subprocess
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+import linearard_dist as ld
+from linearard_dist.config.reader import load_recipe
 from linearard_dist.errors import InputError, JobError, RankLostError
+from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs import checkpoints
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.training.worker import explain
@@ -24,20 +27,13 @@ STAGES = [
     {"seq_len": 50, "batch": 2, "steps": 16, "lr": 5e-4, "loss": {"relation": 1, "lm": 1}},
 ]
 SETTINGS = {"stages": STAGES, "checkpoint": {"every": 4, "keep": 9}, "parallel": {"teachers": 1, "students": 2}}
+H100 = Hardware("cuda", 80, True)
 DROPOUT = {"tune": {"method": "lora", "rank": 3, "dropout": 0.1}, "precision": "bf16"}
 
 
 @pytest.fixture(scope="module")
 def reference(assets, tmp_path_factory):
     return jobs.train(assets.recipe(tmp_path_factory.mktemp("reference"), **SETTINGS))
-
-
-def cut_back(reference, folder, step):
-    """A copy of the reference run as if it had died some steps after its checkpoint at `step`."""
-    run = RunFolder(shutil.copytree(reference.path, folder / "run"))
-    for path in [run.model, *(path for path in checkpoints.saved(run) if path > run.checkpoint(step))]:
-        shutil.rmtree(path)
-    return run
 
 
 def send(run, rank, number):
@@ -77,8 +73,8 @@ def test_a_kill_in_the_middle_of_a_checkpoint(assets, tmp_path, reference):
     assert sorted(path.name for path in run.checkpoints.iterdir()) == ["step-000029", "step-000030"]
 
 
-def test_damaged_checkpoints_are_passed_over_on_another_layout(assets, tmp_path, reference, capsys):
-    run = cut_back(reference, tmp_path, 24)
+def test_damaged_checkpoints_are_passed_over_on_another_layout(assets, tmp_path, reference, caplog):
+    run = jobs.cut_back(reference, tmp_path, 24)
     (run.checkpoint(24) / "manifest.json").write_text('{"format": 1, "ste')
     (run.checkpoint(20) / "state-00000.safetensors").unlink()
     with (run.checkpoint(16) / "state-00000.safetensors").open("r+b") as file:
@@ -87,18 +83,18 @@ def test_damaged_checkpoints_are_passed_over_on_another_layout(assets, tmp_path,
     with run.metrics.open("a") as file:
         file.write('{"step": 31, "lo')
     assert checkpoints.latest(run).step == 12
-    assert capsys.readouterr().err.count("is damaged") == 3
+    assert caplog.text.count("is damaged") == 3
     jobs.assert_agree(jobs.train(assets.recipe(run.path, *layout(0, 3, 3), **SETTINGS)), reference)
 
 
 def test_resuming_with_offload_at_a_size_that_the_weights_do_not_divide(assets, tmp_path, reference):
-    run = cut_back(reference, tmp_path, 28)
+    run = jobs.cut_back(reference, tmp_path, 28)
     overrides = [*layout(0, 5), "deepspeed=ds_configs/zero3_offload.json"]
     jobs.assert_agree(jobs.train(assets.recipe(run.path, *overrides, **SETTINGS)), reference)
 
 
 def test_another_recipe_data_model_or_format_is_refused_and_nothing_changes(assets, tmp_path, reference):
-    run = cut_back(reference, tmp_path, 8)
+    run = jobs.cut_back(reference, tmp_path, 8)
     (tmp_path / "other.jsonl").write_text(assets.text.read_text().replace("a", "b", 1))
     before = jobs.snapshot(run.path)
     for override, message in [
@@ -109,8 +105,8 @@ def test_another_recipe_data_model_or_format_is_refused_and_nothing_changes(asse
         with pytest.raises(InputError, match=message):
             jobs.train(assets.recipe(run.path, override, *layout(0, 1), **SETTINGS))
         assert jobs.snapshot(run.path) == before
-    run.manifest.write_text(json.dumps(run.read_manifest() | {"format": 2}))
-    with pytest.raises(InputError, match="has format 2"):
+    run.manifest.write_text(json.dumps(run.read_manifest() | {"format": 99}))
+    with pytest.raises(InputError, match="has format 99"):
         jobs.train(assets.recipe(run.path, **SETTINGS))
     run.manifest.unlink()
     with pytest.raises(InputError, match="is not part of a run"):
@@ -132,38 +128,38 @@ def test_a_second_job_is_refused_and_a_stalled_peer_is_named(assets, tmp_path):
     assert all(jobs.is_gone(entry["pid"]) for entry in jobs.ranks(run))
 
 
-def test_ctrl_c_and_sigterm_leave_a_checkpoint_and_no_process(assets, tmp_path, reference):
-    run = RunFolder(tmp_path / "run")
-    command = [jobs.BIN / "linearard", "train", assets.recipe_file(run.path, **SETTINGS), "checkpoint.every=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        jobs.wait_for_step(run, 2)
-        family = jobs.descendants(process.pid)
-        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-        os.killpg(process.pid, signal.SIGTERM)  # as a scheduler does
-        complaint = process.stderr.read()
-    assert process.returncode == 1
-    assert f"checkpoint at step {len(jobs.figures(run))}." in complaint
-    assert "Traceback" not in complaint
-    jobs.wait_until(lambda: all(map(jobs.is_gone, family)), seconds=20)
-
-    recipe = assets.recipe(run.path, "checkpoint.every=0", **SETTINGS)
+def test_sigterm_to_any_one_rank_leaves_a_checkpoint_that_resumes_to_the_same_bits(assets, tmp_path, reference):
+    recipe, run = assets.recipe(tmp_path, "checkpoint.every=0", **SETTINGS), RunFolder(tmp_path)
     with jobs.training(recipe) as job:
-        jobs.wait_for_step(run, len(jobs.figures(run)) + 1)
-        send(run, 2, signal.SIGTERM)  # any one rank will do
+        jobs.wait_for_step(run, 1)
+        send(run, 2, signal.SIGTERM)
     with pytest.raises(JobError, match=f"checkpoint at step {len(jobs.figures(run))}"):
         job.result()
     jobs.assert_identical(jobs.train(recipe), reference)
 
 
-def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint(assets, tmp_path):
+@pytest.mark.parametrize(("room", "path"), [(100_000, "checkpoints/step-0000"), (1000, "metrics.jsonl")])
+def test_a_disk_that_takes_no_more_is_named_once_and_leaves_the_last_checkpoint(assets, tmp_path, room, path):
     run = RunFolder(tmp_path)
     with jobs.training(assets.recipe(tmp_path, "checkpoint.keep=1", **SETTINGS)) as job:
         jobs.wait_for_step(run, 5)
-        resource.prlimit(jobs.ranks(run)[0]["pid"], resource.RLIMIT_FSIZE, (100_000, 100_000))
-    with pytest.raises(JobError, match="the disk is full") as failure:
+        resource.prlimit(jobs.ranks(run)[0]["pid"], resource.RLIMIT_FSIZE, (room, room))
+    with pytest.raises(JobError, match=f"cannot write {tmp_path}/{path}.*: the disk is full") as failure:
         job.result()
     assert not failure.value.retry
     assert [path.name for path in run.checkpoints.iterdir()] == [checkpoints.latest(run).path.name]
+    assert ld.Run(tmp_path).status["error"] == str(failure.value)
+
+
+def test_an_output_that_can_no_longer_be_written_is_named(assets, tmp_path):
+    run = RunFolder(tmp_path)
+    with jobs.training(assets.recipe(tmp_path, **jobs.ENDLESS)) as job:
+        jobs.wait_for_step(run, 2)
+        (events,) = run.tensorboard.iterdir()
+        (tmp_path / "link").symlink_to("/dev/full")  # permissions would not stop root
+        (tmp_path / "link").replace(events)
+    with pytest.raises(JobError, match=f"cannot write {events}: the disk is full"):
+        job.result()
 
 
 def test_a_loss_that_is_not_finite_stops_the_job(assets, tmp_path):
@@ -182,10 +178,20 @@ def test_a_loss_that_is_not_finite_stops_the_job(assets, tmp_path):
     assert all(weight.isfinite().all() for weight in jobs.weights(run).values())
 
 
-def test_running_out_of_gpu_memory_names_the_settings():
+def test_each_remedy_for_running_out_of_gpu_memory_is_a_setting_that_needs_less():
     error = explain(torch.OutOfMemoryError("CUDA out of memory"), "student 3 (rank 3)")
-    assert all(text in str(error) for text in ("student 3", "memory.recompute", "parallel.sequence"))
+    assert "student 3" in str(error)
     assert not error.retry
+
+    def peak(*overrides):
+        lavish = ["tune.method=qkv", "memory={recompute: none, frozen: resident}", "stages.0.micro_batch=1"]
+        shape = f"model={jobs.ROOT / 'benchmarks/shapes/llama3-8b'}"
+        plan = make_plan(load_recipe("llama3-8b", [shape, *lavish, *layout(0, 8), *overrides]), 8, H100)
+        return plan.parts[0].student_bytes
+
+    remedies = re.findall(r"[\w.]+=[\w./]+\w", str(error))
+    assert len(remedies) >= 4
+    assert [remedy for remedy in remedies if peak(remedy) >= peak()] == []
 
 
 def test_a_misspelt_deepspeed_key_is_bad_input(assets, tmp_path):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from linearard_dist.data.samples import Sampler
@@ -99,14 +100,14 @@ def test_a_run_equals_plain_transformers_and_adamw_on_dense_formulas(everything)
         student.zero_grad()
         total = 0
         for position, batch in enumerate(step.batches):
-            part = batch.plan.part
+            part = batch.part
             samples = [sampler.sample(index, part, batch.skipped) for index in batch.samples]
             columns = [
                 torch.tensor(np.stack([getattr(s, name) for s in samples]))
                 for name in ("tokens", "positions", "weights")
             ]
             terms = dense.terms(
-                student, teacher, *columns, [0, 1] if part.layers == "all" else [1], batch.plan.grouping, batch.skipped
+                student, teacher, *columns, [0, 1] if part.layers == "all" else [1], batch.grouping, batch.skipped
             )
             for name, weight in part.loss.model_dump().items():
                 if weight:
@@ -147,4 +148,12 @@ def test_nccl_ranks_agree_with_one_process_in_bf16(assets, tmp_path, overrides):
     changes = {"model": "wide", "precision": "bf16", "stages": stages, "attention": "sdpa"}
     reference = jobs.train(assets.recipe(tmp_path / "one", *layout(0, 1), **changes))
     run = jobs.train(assets.recipe(tmp_path / "many", *overrides, "memory.frozen=sharded", **changes))
-    jobs.assert_agree(run, reference, rel=2e-2, weights_within=3e-4)
+    for row, expected in zip(jobs.figures(run), jobs.figures(reference), strict=True):
+        assert row == pytest.approx(expected, rel=2e-2, abs=1e-7)
+    # Relative to the update, which a run that learnt nothing would miss by all of its length.
+    base = safetensors.torch.load_file(assets.model("wide") / "model.safetensors")
+    ours, theirs = (
+        torch.cat([(weight - base[name].bfloat16()).flatten() for name, weight in jobs.weights(each).items()])
+        for each in (run, reference)
+    )
+    assert dense.relative_error(ours, theirs) < 0.1

@@ -1,0 +1,145 @@
+"""The Python API. Each call does what the command of its name does, and raises where that exits.
+
+The work happens in a process of its own, so a call leaves no GPU memory, modules or settings behind. Progress goes to
+the console, or to the `linearard_dist` logger if the program has set that up.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from linearard_dist import logs
+from linearard_dist.config.reader import load_recipe, validate
+from linearard_dist.config.schema import Eval
+from linearard_dist.errors import InputError
+from linearard_dist.launchers import local, process
+from linearard_dist.runs.folder import RunFolder, local_path
+from linearard_dist.runs.history import read_metrics
+from linearard_dist.runs.status import Status, read_status
+
+Location = str | os.PathLike[str]
+RecipeSource = Location | Mapping[str, Any]
+
+
+class Run:
+    """A run folder. Every property reads it anew, so it can be watched while a job writes there."""
+
+    def __init__(self, path: Location) -> None:
+        self._folder = RunFolder(local_path(os.fspath(path)).absolute())
+        self._folder.read_manifest()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def model(self) -> Path:
+        """The Hugging Face folder that holds the result once the run is done."""
+        return self._folder.model
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The figures of each step so far."""
+        return read_metrics(self._folder)
+
+    @property
+    def evaluation(self) -> dict[str, Any] | None:
+        """The content of eval.json, if there is one."""
+        path = self._folder.evaluation
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else None
+        except ValueError:
+            raise InputError(f"{path} is damaged: evaluate the run again") from None
+
+    @property
+    def status(self) -> Status:
+        return read_status(self._folder)
+
+
+def _call(action: str, *arguments: Any) -> Any:
+    with logs.shown():
+        return process.call(f"linearard_dist.actions:{action}", *arguments)
+
+
+def _words(given: Location | Sequence[Location]) -> list[str]:
+    return [os.fspath(word) for word in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def train(recipe: RecipeSource, *overrides: str) -> Run:
+    """Run a recipe on this machine, or resume it.
+
+    Args:
+        recipe: a YAML file, a built-in name, or a recipe's keys as a dict.
+        overrides: such as "stages.0.steps=3".
+    """
+    loaded = load_recipe(recipe, overrides)
+    local.train(loaded)
+    return Run(loaded.output)
+
+
+def plan(recipe: RecipeSource, *overrides: str, gpus: int | None = None, gpu_gib: float = 80) -> dict[str, Any]:
+    """Check a recipe and show what it would do, with no GPU or weights. With `gpus`, propose a layout for that many.
+
+    Gives `fits`, `teachers`, `students`, `sequence`, `student_gib` and `teacher_gib`.
+    """
+    if not (gpus is None or gpus >= 1) or not 1 <= gpu_gib < 1e6:
+        raise InputError(f"--gpus and --gpu-gib must each be at least 1, and are {gpus} and {gpu_gib}")
+    return _call("plan", load_recipe(recipe, overrides), gpus, gpu_gib)
+
+
+def evaluate(
+    model: Location,
+    *overrides: str,
+    teacher: Location | None = None,
+    data: Location | Sequence[Location] = (),
+    column: str | None = None,
+    output: Location | None = None,
+    trust_remote_code: bool = False,
+    official: bool = False,
+    short_tasks: Sequence[str] | None = None,
+    long_tasks: Sequence[str] | None = None,
+    task_folder: Location | None = None,
+) -> dict[str, Any]:
+    """Measure a run, a Hugging Face folder or a Hub model, and write a report. Gives the content of eval.json.
+
+    Args:
+        overrides: keys of a recipe's `eval` section, such as "samples=50".
+        data: held-out text, each as "[NAME=]SOURCE".
+        official: run lm-eval's tasks instead, and give the content of official.json.
+    """
+    keys = [override.removeprefix("eval.") for override in overrides]
+    settings = validate(Eval, {}, keys)
+    if not official and (short_tasks, long_tasks, task_folder) != (None, None, None):
+        raise InputError("--short-tasks, --long-tasks and --task-folder go with --official")
+    folder = None if output is None else local_path(os.fspath(output))
+    target = (os.fspath(model), teacher and os.fspath(teacher), folder, trust_remote_code)
+    if not official:
+        return _call("evaluate", target, keys, _words(data), column)
+    short, long = (None if tasks is None else _words(tasks) for tasks in (short_tasks, long_tasks))
+    return _call("evaluate_official", target, short, long, settings, task_folder and Path(task_folder))
+
+
+def export(
+    run: Location,
+    *,
+    step: int | None = None,
+    output: Location | None = None,
+    adapter: bool = False,
+    base: Location | None = None,
+) -> Path:
+    """Write a model, or a LoRA adapter, from the checkpoint at `step` or the latest one. Gives its folder.
+
+    Args:
+        base: where the base model is now, if it has moved.
+    """
+    folder = RunFolder(os.fspath(run))
+    folder.read_manifest()
+    return _call("export", folder, step, output and local_path(os.fspath(output)), adapter, base and os.fspath(base))

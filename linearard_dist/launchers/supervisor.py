@@ -1,0 +1,96 @@
+"""The process that starts a job's ranks on this machine, serves their store, and watches them."""
+
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch.distributed import Store, TCPStore
+
+from linearard_dist import logs, progress
+from linearard_dist.config.schema import Recipe
+from linearard_dist.errors import JobError, RankLostError
+from linearard_dist.launchers import signals
+from linearard_dist.launchers.process import Uplink, receive
+from linearard_dist.parallel.clock import Silence
+from linearard_dist.parallel.heartbeat import BEAT_SECONDS, beats, check_pulse
+from linearard_dist.parallel.launch import NEVER, Launch, connect_timeout, device_for
+from linearard_dist.parallel.layout import check_size, wanted_size
+from linearard_dist.parallel.peers import name_in
+
+LOOPBACK = "127.0.0.1"
+PRELOAD = ["linearard_dist.training.worker", "linearard_dist.training.loop", "peft"]
+LAST_WORDS_SECONDS = 2  # for the other ranks of a job that failed
+
+
+def supervise(recipe: Recipe) -> None:
+    """It takes over the process that calls it."""
+    gpus = torch.cuda.device_count()
+    size = wanted_size(recipe.parallel, max(gpus, 1))
+    check_size(size)
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | dict(os.environ))
+    if not gpus:  # ranks are then forked, and import the libraries once between them. CUDA would not survive that
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        with progress.phase("Loading libraries", quiet=True):
+            for module in PRELOAD:
+                importlib.import_module(module)
+    context: Any = multiprocessing.get_context("spawn" if gpus else "fork")
+    listener = socket.create_server((LOOPBACK, 0), backlog=size)  # the store alone would listen on every interface
+    stop, ranks, links = signals.stop_on_signals(), [], []
+    try:
+        for number in range(size):
+            ours, theirs = context.Pipe(duplex=False)
+            rank = context.Process(target=_rank, args=(recipe, number, size, listener.getsockname()[1], theirs))
+            with theirs, signals.held_back():
+                rank.start()
+            ranks.append(rank)
+            links.append(ours)
+        port = listener.getsockname()[1]
+        store = TCPStore(LOOPBACK, port, is_master=True, timeout=NEVER, master_listen_fd=listener.detach())
+        _watch(ranks, links, store, stop, recipe.parallel.timeout)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+
+
+def _watch(ranks: list[Any], links: list[Connection], store: Store, stop: threading.Event, timeout: float) -> None:
+    """Relay the ranks' logs until all have ended, and raise the first cause of failure."""
+    causes: list[JobError] = []
+    pulse, failing = Silence(), Silence()
+    while links or any(rank.exitcode is None for rank in ranks):
+        ready: Any = multiprocessing.connection.wait(links, BEAT_SECONDS)
+        for link in ready:
+            try:
+                causes += filter(None, [receive(link)])
+            except (EOFError, OSError):
+                links.remove(link)
+        store.add("stop", int(stop.is_set()))
+        for number, rank in enumerate(ranks):
+            if (rank.exitcode or 0) < 0:
+                raise RankLostError(f"{name_in(store, number)} was killed by {signal.Signals(-rank.exitcode).name}")
+        failed = any(rank.exitcode for rank in ranks)
+        if failing.seconds(failed) > LAST_WORDS_SECONDS and failed:
+            break
+        if not failed and ranks[0].exitcode is None:  # the ranks watch each other, and a lone one has no neighbour
+            check_pulse(pulse, beats(store, 0), timeout, name_in(store, 0))
+    if failed_ranks := [number for number, rank in enumerate(ranks) if rank.exitcode]:
+        raise causes[0] if causes else RankLostError(f"{name_in(store, failed_ranks[0])} exited early")
+
+
+def _rank(recipe: Recipe, number: int, size: int, port: int, link: Connection) -> None:
+    stop, uplink = signals.stop_on_signals(), Uplink(link)
+    logs.take_over(uplink)
+    with progress.phase("Loading libraries", quiet=True):
+        from linearard_dist.training.worker import run_worker
+
+    store = TCPStore(LOOPBACK, port, timeout=connect_timeout(recipe.parallel.timeout))
+    host = socket.gethostname()
+    run_worker(recipe, Launch(number, size, host, device_for(number), store, stop, uplink.enqueue, None))
+    os._exit(0)  # unloading PyTorch takes seconds, and streamed datasets can abort in it

@@ -1,0 +1,44 @@
+"""What makes two recipes the same run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from linearard_dist.config.schema import Recipe
+from linearard_dist.hashing import digest
+
+VERSION = 1
+# These say how and where a run is carried out. The model and the data are compared by content instead of by path.
+_FREE_TO_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(("model", "output", "data", "parallel", "memory", "deepspeed", "attention"), True),
+    **dict.fromkeys(("checkpoint", "eval", "wandb", "trust_remote_code"), True),
+    "stages": {"__all__": {"micro_batch": True, "mix": {"__all__": {"micro_batch"}}}},
+}
+
+
+def _keys(recipe: Recipe) -> dict[str, Any]:
+    """By dotted key. Defaults are left out, so that a key that a later release adds changes nothing."""
+
+    def flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict | list) and value:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from flatten(f"{prefix}{key}.", item)
+        else:
+            yield prefix.rstrip("."), value
+
+    return dict(flatten("", recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)))
+
+
+def fingerprint(recipe: Recipe) -> str:
+    return digest(_keys(recipe))
+
+
+def changes(begun: Recipe, recipe: Recipe) -> list[str]:
+    """How `recipe` differs from the one that a run began with. Stages that it appends are no difference."""
+    if len(recipe.stages) < len(begun.stages):
+        return [f"it has {len(begun.stages)} stages, now {len(recipe.stages)}"]
+    before, now = _keys(begun), _keys(recipe.model_copy(update={"stages": recipe.stages[: len(begun.stages)]}))
+    return [
+        f"{key} was {before.get(key, 'the default')}, now {now.get(key, 'the default')}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]

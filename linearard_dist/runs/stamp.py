@@ -1,0 +1,55 @@
+"""linearard.json, which ties an export to its checkpoint and its base by hashes."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from linearard_dist.errors import InputError
+from linearard_dist.hashing import file_hashes
+from linearard_dist.runs import atomic
+from linearard_dist.runs.folder import check_format
+
+FORMAT = 1
+NAME = "linearard.json"
+_UNSTAMPED = (NAME, "README.md")  # the card follows the latest evaluation
+
+
+@dataclass(frozen=True)
+class Stamp:
+    step: int
+    checkpoint: str | None  # its seal. None if it had been cleared away before the stamp was made
+    run: dict[str, str]  # the run's fingerprints, the base model's among them
+    sizes: dict[str, int]
+    hashes: dict[str, str]
+
+    def flaw(self, folder: Path, *, only_weights: bool = False, read: bool = True) -> str | None:
+        """What has happened to the folder's files since, if anything. Without `read`, only sizes are compared."""
+        names = [name for name in self.hashes if name.endswith(".safetensors") or not only_weights]
+        for name in names:
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if (folder / name).stat().st_size != self.sizes[name]:
+                return f"{name} has changed"
+        found = zip(names, file_hashes([folder / name for name in names]), strict=True) if read else ()
+        return next((f"{name} has changed" for name, value in found if value != self.hashes[name]), None)
+
+
+def write(folder: Path, step: int, seal: str | None, fingerprints: dict[str, str]) -> None:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name not in _UNSTAMPED)
+    names = [str(path.relative_to(folder)) for path in paths]
+    sizes = {name: path.stat().st_size for name, path in zip(names, paths, strict=True)}
+    stamp = Stamp(step, seal, fingerprints, sizes, dict(zip(names, file_hashes(paths), strict=True)))
+    atomic.write_json(folder / NAME, {"format": FORMAT, **asdict(stamp)})
+
+
+def read(folder: Path) -> Stamp | None:
+    """None if there is none to read, as in an export of format 1."""
+    try:
+        found = json.loads((folder / NAME).read_bytes())
+        check_format(found, folder / NAME, FORMAT)
+        del found["format"]
+        return Stamp(**found)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,59 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+import linearard_dist as ld
+from linearard_dist.runs.folder import RunFolder
+from tests.support import jobs
+
+
+def edit(run, **changes):
+    run.status.write_text(json.dumps(json.loads(run.status.read_text()) | changes))
+
+
+def test_status_follows_a_job_from_running_to_its_end(assets, tmp_path, monkeypatch):
+    run, recipe = RunFolder(tmp_path / "run"), assets.recipe(tmp_path / "run", **jobs.ENDLESS)
+    with jobs.training(recipe) as job:
+        jobs.wait_for_step(run, 2)
+        watched = ld.Run(run.path)
+        try:
+            seen = jobs.wait_until(lambda: watched.status["eta_s"] and watched.status)
+            orphan = RunFolder(tmp_path / "copy")
+            orphan.path.mkdir()
+            for path in (run.manifest, run.recipe, run.status):
+                shutil.copy(path, orphan.path)
+            with monkeypatch.context() as elsewhere:  # on another machine, whose clock is a day ahead
+                elsewhere.setattr("socket.gethostname", lambda: "elsewhere")
+                elsewhere.setattr("time.time", lambda now=time.time: now() + 86400)
+                assert (watched.status["state"], ld.Run(orphan.path).status["state"]) == ("running", "failed")
+        finally:
+            os.kill(jobs.ranks(run)[0]["pid"], signal.SIGTERM)
+    assert (seen["state"], seen["steps"], seen["error"], seen["ready"]) == ("running", 50_000, None, None)
+    assert "Training: step" in seen["phase"]
+    assert job.exception()
+    stopped = json.loads(subprocess.check_output([jobs.BIN / "linearard", "status", run.path, "--json"]))
+    assert (stopped["state"], stopped["step"], stopped["eta_s"]) == ("stopped", len(watched.metrics), None)
+
+    with jobs.training(recipe):
+        jobs.wait_for_step(run, stopped["step"] + 1)
+        os.kill(jobs.ranks(run)[0]["pid"], signal.SIGKILL)
+    assert (watched.status["state"], watched.status["error"]) == ("failed", "student 0 (rank 0) was killed by SIGKILL")
+
+    edit(run, state="running", error=None, updated=time.time())  # as when the launcher was killed too
+    assert "was killed or lost" in watched.status["error"]
+    edit(run, host="elsewhere")
+    assert watched.status["state"] == "running"
+    edit(run, updated=time.time() - 60)
+    assert watched.status["state"] == "failed"
+
+
+def test_a_job_that_is_refused_leaves_the_status_of_the_run(assets, tmp_path):
+    run = ld.train(assets.tree(tmp_path))
+    with pytest.raises(ld.InputError):
+        ld.train(assets.tree(tmp_path, model="qwen3"))
+    assert run.status["state"] == "done"
