@@ -4,7 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from linearard_dist.config.values import Count, Locations, Positive, Section, Share, Weight, as_list
+from linearard_dist.config.values import Count, Location, Locations, Positive, Section, Share, Weight, as_list
+
+SOURCE = "source"  # the corpus name of `data.source`
 
 
 def _by_name(given: Any) -> Any:
@@ -15,8 +17,10 @@ def _by_name(given: Any) -> Any:
 Mixture = Annotated[dict[str, Positive | None], Field(min_length=1), BeforeValidator(_by_name)]
 
 
-class Data(Section):
-    source: Locations
+class Reading(Section):
+    """Where text lies, and how it is read."""
+
+    source: Annotated[tuple[Location, ...], BeforeValidator(as_list)] = ()
     validation: Locations | None = None
     column: str | None = None
     encoding: str | None = None
@@ -24,6 +28,42 @@ class Data(Section):
     split: str = "train"
     validation_split: str = "validation"
     repeat: bool = False
+
+
+class Corpus(Reading):
+    source: Locations
+    weight: Annotated[Weight, Field(le=1e15)] = 1.0
+    boundaries: bool | None = None
+    scan: Count | None = None
+
+    @classmethod
+    def expand_shorthand(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str | list) else given
+
+
+class Data(Reading):
+    corpora: Annotated[dict[str, Corpus], Field(min_length=1)] | None = None
+
+    @classmethod
+    def expand_shorthand(cls, given: Any) -> Any:
+        """A key beside `corpora` is the default for each of them."""
+        if not isinstance(given, dict) or not isinstance(given.get("corpora"), dict):
+            return given
+        shared = {key: given[key] for key in given.keys() & Reading.model_fields.keys() - {"source", "validation"}}
+        own = {name: Corpus.expand_shorthand(corpus) for name, corpus in given["corpora"].items() if corpus is not None}
+        return given | {"corpora": {name: shared | c if isinstance(c, dict) else c for name, c in own.items()}}
+
+    @property
+    def readings(self) -> dict[str, Reading]:
+        """By corpus name."""
+        return dict(self.corpora) if self.corpora else {SOURCE: self}
+
+    @model_validator(mode="after")
+    def _source_or_corpora(self) -> Self:
+        if self.corpora and (self.source or self.validation):
+            key = "source" if self.source else "validation"
+            raise ValueError(f"'{key}' and 'corpora' exclude each other: move '{key}' into a corpus")
+        return self
 
 
 class Skip(Section):

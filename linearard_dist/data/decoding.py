@@ -2,10 +2,9 @@
 
 import codecs
 import contextlib
-import gzip
 import io
+import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,40 +12,26 @@ from typing import Any, TextIO
 from linearard_dist.errors import InputError, first_line
 
 MAX_RECORD_CHARS = 64 * 2**20
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_BY_MARK = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks the setting
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
-def detect_encoding(head: bytes, fallback: str | None = None) -> str:
-    """By byte-order mark, else `fallback`, else by the zero bytes that UTF-16 puts beside Latin letters, else UTF-8."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    if fallback:
-        return fallback
-    even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > min(len(head), 4096) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def printable(text: str) -> str:
+    """Control characters spelt out, so that a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """A buffered stream of the file's content, through gzip or zstd if its first bytes say so."""
+    """A buffered stream of the file's content, decompressed as its name says."""
+    import pyarrow
+
     try:
         with path.open("rb") as file:
-            magic = file.peek(4)[:4]
-            if magic.startswith(b"\x1f\x8b"):
-                yield io.BufferedReader(gzip.GzipFile(fileobj=file))
-            elif magic == b"\x28\xb5\x2f\xfd":
-                import pyarrow  # unlike the zstandard package, it notices a stream that was cut short
-
-                yield io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
-            else:
-                yield file
-    except (OSError, EOFError, zlib.error) as error:
+            yield io.BufferedReader(pyarrow.input_stream(file, COMPRESSIONS.get(path.suffix.lower())))
+    except OSError as error:
         raise InputError(f"{path}: cannot be read ({first_line(error)}): check the file, or copy it again") from None
 
 
@@ -54,7 +39,8 @@ def open_bytes(path: Path) -> Iterator[Any]:
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Every line ends in \\n. Undecodable bytes pass through, so that `check_decoded` can name their line."""
     with open_bytes(path) as stream:
-        encoding = detect_encoding(stream.peek(4096), encoding)
+        detected = json.detect_encoding(stream.peek(4))
+        encoding = detected if detected in _BY_MARK else encoding or detected
         try:
             codecs.lookup(encoding)
         except LookupError:
@@ -66,7 +52,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 
 
 def check_decoded(text: str, where: str) -> None:
-    if not text.isascii() and _NOT_TEXT.search(text):
+    if not text.isascii() and NOT_TEXT.search(text):
         raise InputError(f"{where}: not valid UTF-8: save the file as UTF-8, or set data.encoding (cp1252, say)")
 
 

@@ -1,12 +1,17 @@
 """Every sample of a run as a function of the seed and its index, so that any rank can derive it."""
 
+import itertools
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from linearard_dist.config.data import SOURCE
 from linearard_dist.config.schema import Part, Recipe
 from linearard_dist.data.aids import skipped_positions, write_echoes
+from linearard_dist.data.mixture import choose_corpora
+from linearard_dist.data.packed import BOUNDARY, UNSCORED
 from linearard_dist.data.tokens import Vocabulary
 
 
@@ -16,37 +21,62 @@ class Sample:
     tokens: np.ndarray  # [T]
     positions: np.ndarray  # [T], the student's
     weights: np.ndarray  # [T], how much the `lm` term counts each token as a label
+    corpus: str = SOURCE
+    starts: tuple[int, ...] = (0,)  # where the documents begin that attention stays within
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(self.tokens.tobytes())
+        return zlib.crc32(np.array(self.starts, np.int64).tobytes(), zlib.crc32(self.tokens.tobytes()))
+
+
+def leg_lengths(recipe: Recipe, legs: Sequence[int]) -> list[np.ndarray]:
+    """The length of each sample, by leg. A leg is the stages that one start added, and `legs` are where they end."""
+    by_stage = [
+        np.tile([part.seq_len for part in stage.parts for _ in range(part.batch)], stage.steps)
+        for stage in recipe.stages
+    ]
+    return [np.concatenate(by_stage[start:stop]) for start, stop in itertools.pairwise([0, *legs])]
 
 
 class Sampler:
-    """Cuts the token stream into windows that do not overlap, in an order shuffled across all stages."""
+    """Cuts the run's tokens into windows that do not overlap.
 
-    def __init__(self, recipe: Recipe, tokens: np.ndarray, vocabulary: Vocabulary, target_length: int) -> None:
+    Those of `data.source` are shuffled across the stages of a leg. Those of corpora were stored in their order.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        tokens: np.ndarray,
+        vocabulary: Vocabulary,
+        target_length: int,
+        marks: np.ndarray | None = None,
+        legs: Sequence[int] = (),
+    ) -> None:
         self._seed, self._tokens, self._vocabulary, self._target = recipe.seed, tokens, vocabulary, target_length
-        lengths = np.concatenate(
-            [
-                np.tile([part.seq_len for part in stage.parts for _ in range(part.batch)], stage.steps)
-                for stage in recipe.stages
-            ]
-        )
-        order = np.random.default_rng(recipe.seed).permutation(len(lengths))
-        self._starts = np.empty_like(lengths)
-        self._starts[order] = lengths[order].cumsum() - lengths[order]
+        self._marks = np.broadcast_to(np.uint8(0), len(tokens)) if marks is None else marks
+        self._corpora = choose_corpora(recipe) if recipe.data.corpora else None
+        starts, used = [], 0
+        for leg, lengths in enumerate(leg_lengths(recipe, legs or [len(recipe.stages)])):
+            rng = np.random.default_rng([recipe.seed, 2, leg] if leg else recipe.seed)
+            order = np.arange(len(lengths)) if self._corpora else rng.permutation(len(lengths))
+            starts.append(np.empty_like(lengths))
+            starts[-1][order] = used + lengths[order].cumsum() - lengths[order]
+            used += lengths.sum()
+        self._starts = np.concatenate(starts)
 
     def sample(self, index: int, part: Part, skipped: bool) -> Sample:
-        start = self._starts[index]
-        tokens = self._tokens[start : start + part.seq_len].astype(np.int64)
-        if self._vocabulary.bos is not None:
+        window = slice(self._starts[index], self._starts[index] + part.seq_len)
+        tokens, marks = self._tokens[window].astype(np.int64), self._marks[window]
+        if self._vocabulary.bos is not None and not self._corpora:
             tokens[0] = self._vocabulary.bos
-        weights = np.ones(part.seq_len, np.float32)
+        weights = (marks & UNSCORED == 0).astype(np.float32)
+        starts = (0, *(np.flatnonzero(marks[1:] & BOUNDARY) + 1).tolist())
         positions = np.arange(part.seq_len)
         rng = np.random.default_rng([self._seed, 1, index])
         if part.echo:
-            write_echoes(tokens, weights, part.echo, self._vocabulary, rng)
+            for start, stop in itertools.pairwise((*starts, part.seq_len)):  # a copy must be able to see its original
+                write_echoes(tokens[start:stop], weights[start:stop], part.echo, self._vocabulary, rng)
         if skipped and part.skip:
             positions = skipped_positions(part.seq_len, self._target, part.skip.gaps, rng)
-        return Sample(index, tokens, positions, weights)
+        return Sample(index, tokens, positions, weights, self._corpora[index] if self._corpora else SOURCE, starts)

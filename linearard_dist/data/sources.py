@@ -1,56 +1,139 @@
-"""Finding what `data.source` names: files, folders, globs, saved datasets, Hub datasets or the built-in text."""
+"""What a source names (files, saved datasets, a Hub dataset or built-in text), and its documents."""
 
+import collections
+import contextlib
 import glob
-import re
-from collections.abc import Iterator, Sequence
+import importlib.util
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from linearard_dist.config.data import Data
-from linearard_dist.data.documents import Document, from_rows
+from linearard_dist.config.data import Data, Reading
+from linearard_dist.data import hub
+from linearard_dist.data.decoding import printable
+from linearard_dist.data.documents import Document, Skipped
+from linearard_dist.data.files import find_files, matches, saved_splits
 from linearard_dist.data.formats import READERS, extension
-from linearard_dist.errors import InputError, first_line
+from linearard_dist.errors import InputError, suggest
 
 BUILT_IN_TEXT = "builtin:pydoc"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NOT_DATA = ("readme", "license", "licence")
+BUILT_IN_CODE = "builtin:packages"
+BUILT_IN = (BUILT_IN_TEXT, BUILT_IN_CODE)
+PACKAGES = ("numpy", "scipy", "torch", "transformers")
+NAMED = 3  # how many of the things skipped a warning names
+
+log = logging.getLogger(__name__)
+Shard = Callable[[], Iterator[Document | Skipped]]  # reads one file
 
 
-def read_documents(sources: Sequence[str], data: Data, split: str) -> Iterator[Document]:
+class Skips:
+    """Counts what is passed over, and names the first few of each kind."""
+
+    def __init__(self) -> None:
+        self._counts = collections.Counter[str]()
+        self._places = collections.defaultdict[str, list[str]](list)
+
+    def add(self, skipped: Skipped) -> None:
+        self._counts[skipped.what] += 1
+        if self._counts[skipped.what] <= NAMED:
+            self._places[skipped.what].append(printable(skipped.where))
+
+    def sift(self, items: Iterable[Document | Skipped]) -> Iterator[Document]:
+        for item in items:
+            if isinstance(item, Skipped):
+                self.add(item)
+            else:
+                yield item
+
+    def report(self) -> None:
+        for what, count in self._counts.items():
+            log.warning("Skipped %s (%d): %s%s", what, count, "; ".join(self._places[what]), "; ..." * (count > NAMED))
+
+
+def read_documents(sources: Sequence[str], data: Reading, split: str) -> Iterator[Document]:
     """The documents of all sources in order, read only as far as the caller goes."""
-    found = [(source, find_paths(source)) for source in sources]
-    for source, paths in found:
-        if source == BUILT_IN_TEXT:
-            yield from _python_manual()
-        elif not paths:
-            yield from stream_dataset(source, data, split)
-        for path in paths:
-            yield from _saved_dataset(path, data, split) if path.is_dir() else READERS[extension(path)](path, data)
+    for source in sources:
+        is_local(source)  # a wrong path is reported before any reading
+    skips = Skips()
+    try:
+        for source in sources:
+            document = None
+            for document in skips.sift(item for shard in shards(source, data, split, skips) for item in shard()):
+                yield document
+            if document is None:
+                skips.add(Skipped("sources that hold no document", source))
+    finally:
+        skips.report()
 
 
-def find_paths(source: str) -> list[Path]:
-    """A source's files and saved datasets, sorted. Empty if it is not on disk: the built-in text or a Hub id."""
-    path = Path(source)
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(source, recursive=True)))  # noqa: PTH207
-    if not matches:
-        if source == BUILT_IN_TEXT or (_HUB_ID.fullmatch(source) and extension(path) not in READERS):
-            return []
-        raise InputError(f"{source}: no such file or folder (looked from {Path.cwd()}): check the data section")
-    paths = list(dict.fromkeys(found for match in matches for found in _within(match)))
-    if not paths:
-        raise InputError(f"{source}: no data in a known format. Extensions: {' '.join(READERS)}, also with .gz or .zst")
-    return paths
-
-
-def _within(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        if extension(path) in READERS:
-            yield path
-    elif (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-        yield path
+def shards(source: str, data: Reading, split: str, skips: Skips) -> list[Shard]:
+    if source == BUILT_IN_TEXT:
+        return [_python_manual]
+    if source == BUILT_IN_CODE:
+        paths = _package_files()
+    elif is_local(source):
+        paths, skipped, _ = find_files(source, split)
+        for file in skipped:
+            skips.add(file)
     else:
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith((".", "__MACOSX")) and child.stem.lower() not in _NOT_DATA:
-                yield from _within(child)
+        dataset = hub.open_dataset(source, data, split)
+        return [partial(hub.read_shard, dataset, index, source, data) for index in range(dataset.num_shards)]
+    return [partial(READERS[extension(path)], path, data) for path in paths]
+
+
+def is_local(source: str) -> bool:
+    """False for built-in text and Hub ids."""
+    if matches(source):
+        return True
+    if source in BUILT_IN or (hub.HUB_ID.fullmatch(source) and extension(Path(source)) not in READERS):
+        return False
+    if source.startswith("builtin:"):
+        raise InputError(f"{source}: no such built-in text: {suggest(source, BUILT_IN)}")
+    raise InputError(f"{source}: no such file or folder (looked from {Path.cwd()}): check the data section")
+
+
+def on_hub(source: str) -> bool:
+    return source not in BUILT_IN and not is_local(source)
+
+
+def local_files(sources: Iterable[str], split: str) -> list[Path]:
+    return [path for source in sources if is_local(source) for path in find_files(source, split).paths]
+
+
+def validation_sources(data: Reading) -> tuple[str, ...]:
+    """`validation`, or else the local sources that have such a split beside the one that is trained on."""
+
+    def splits(source: str) -> Iterable[str]:
+        saved = [] if isinstance(data, Data) else saved_splits(Path(source))  # `data.source` holds out what follows
+        return saved or find_files(source, data.split).splits
+
+    local = [source for source in data.source if is_local(source) and data.split != data.validation_split]
+    return data.validation or tuple(source for source in local if data.validation_split in splits(source))
+
+
+def all_sources(data: Data) -> list[str]:
+    return [source for reading in data.readings.values() for source in (*reading.source, *(reading.validation or ()))]
+
+
+def relocated(data: Data, place: Callable[[str], str]) -> Data:
+    """`data` with `place(source)` for each of its sources."""
+
+    def changes(reading: Reading) -> dict[str, object]:
+        validation = reading.validation and tuple(map(place, reading.validation))
+        return {"source": tuple(map(place, reading.source)), "validation": validation}
+
+    corpora = data.corpora and {name: one.model_copy(update=changes(one)) for name, one in data.corpora.items()}
+    return data.model_copy(update=changes(data) | {"corpora": corpora})
+
+
+def seen_from(folder: Path, source: str) -> str:
+    """A relative path or glob as it resolves in `folder`. What is not there stays as it is."""
+    for root in (folder, Path(glob.escape(str(folder)))):
+        with contextlib.suppress(OSError):
+            if matches(str(root / source)):
+                return str(root / source)
+    return source
 
 
 def _python_manual() -> Iterator[Document]:
@@ -60,29 +143,10 @@ def _python_manual() -> Iterator[Document]:
         yield Document(text.strip(), BUILT_IN_TEXT)
 
 
-def _saved_dataset(path: Path, data: Data, split: str) -> Iterator[Document]:
-    import datasets
-
-    try:
-        rows = datasets.load_from_disk(str(path))
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path}: not a readable saved dataset ({first_line(error)})") from None
-    if isinstance(rows, datasets.DatasetDict):
-        if split not in rows:
-            raise InputError(f"{path}: no split '{split}' among {list(rows)}: set data.split or data.validation_split")
-        rows = rows[split]
-    yield from from_rows(((row, f"{path}, row {number}") for number, row in enumerate(rows, 1)), data.column)
-
-
-def stream_dataset(name: str, data: Data, split: str) -> Iterator[Document]:
-    """A dataset by its Hub id, streamed, so that only the rows that are used are downloaded."""
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(name, data.subset, split=split, streaming=True)
-    except Exception as error:  # datasets has no common class for "cannot be opened"
-        raise InputError(
-            f"{name}: neither a local path nor a Hub dataset that opens ({first_line(error)}). "
-            "Check the name, data.subset and data.split, and `hf auth login` if it is gated"
-        ) from None
-    yield from from_rows(((row, f"{name}, row {number}") for number, row in enumerate(rows, 1)), data.column)
+def _package_files() -> list[Path]:
+    """Without their tests, and without the stubs that hold next to nothing."""
+    roots = [Path(spec.origin).parent for name in PACKAGES if (spec := importlib.util.find_spec(name)) and spec.origin]
+    found = [
+        path for root in roots for path in sorted(root.rglob("*.py")) if "tests" not in path.relative_to(root).parts
+    ]
+    return [path for path in found if path.stat().st_size >= 1024]

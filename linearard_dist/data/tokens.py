@@ -1,19 +1,25 @@
-"""Tokenising just as much text as a run needs, once."""
+"""Tokenising `data.source` from the top, just as far as a run needs."""
 
-import hashlib
+import logging
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from linearard_dist.config.data import Data
+from linearard_dist import progress
+from linearard_dist.config.data import SOURCE, Data
+from linearard_dist.data.checks import check_sources, section_of
 from linearard_dist.data.documents import Document
-from linearard_dist.data.sources import find_paths, read_documents
+from linearard_dist.data.encoder import BATCH_CHARS, Encoder, batch_of, cuts
+from linearard_dist.data.packed import Packed
+from linearard_dist.data.sources import read_documents, validation_sources
 from linearard_dist.errors import InputError
 
 MIN_HELD_OUT = 32
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,79 +43,113 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Corpus:
-    train: np.ndarray
-    held_out: np.ndarray
+class Tokenised:
+    """All the text of a run."""
+
+    training: Packed
+    reserved: dict[str, Packed]  # the held-out text, by corpus
     pretokenized: bool
+    available: dict[str, int]  # about how many tokens a corpus has for training, where that is known
+
+    @property
+    def train(self) -> np.ndarray:
+        return self.training.ids
+
+    @property
+    def held_out(self) -> np.ndarray:
+        return Packed.join(self.reserved.values()).ids
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.train.tobytes()).hexdigest()
+        return self.training.fingerprint
 
 
 class TokenStream:
-    """Documents packed end to end. Text gets an end-of-sequence token; token ids are used as they are."""
+    """Documents packed end to end."""
 
     def __init__(self, documents: Iterable[Document], tokenizer: Any, vocab_size: int) -> None:
-        self._pieces = self._encode(documents, tokenizer, vocab_size)
-        self._left = np.empty(0, np.int32)
+        self._cuts = (cut for document in documents for cut in cuts(document))
+        self._encoder = Encoder(tokenizer, vocab_size)
+        self._left = Packed.of([])
         self.pretokenized = False
 
     def take(self, count: int) -> np.ndarray:
         """The next `count` tokens, or as many as remain."""
-        pieces, total = [self._left], len(self._left)
-        while total < count and (piece := next(self._pieces, None)) is not None:
-            pieces.append(piece)
-            total += len(piece)
-        tokens = np.concatenate(pieces)
-        self._left = tokens[count:]
-        return tokens[:count]
+        return self.take_packed(count).ids
 
-    def _encode(self, documents: Iterable[Document], tokenizer: Any, vocab_size: int) -> Iterator[np.ndarray]:
-        for ids, where, continues in documents:
-            if not isinstance(ids, str):
-                self.pretokenized = True
-            elif tokenizer is None:
-                raise InputError(f"{where}: this is text, and the model has no tokenizer: add one, or give input_ids")
-            else:
-                ids = list(tokenizer(ids, add_special_tokens=False, verbose=False)["input_ids"])
-                if not continues and tokenizer.eos_token_id is not None:
-                    ids.append(tokenizer.eos_token_id)
-            if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-                raise InputError(
-                    f"{where}: token id {min(ids) if min(ids) < 0 else max(ids)} is outside the model's vocabulary "
-                    f"of {vocab_size:,}: tokenise with the model's own tokenizer"
-                )
-            yield np.array(ids, np.int32)
+    def take_packed(self, count: int, phase: progress.Phase | None = None) -> Packed:
+        parts, total = [self._left], len(self._left)
+        # A character is at most a few tokens, so this reads no document that is not needed.
+        while total < count and (batch := batch_of(self._cuts, min((count - total + 3) // 4, BATCH_CHARS))):
+            self.pretokenized |= any(isinstance(cut.document.content, list) for cut in batch)
+            parts.append(Packed.join(self._encoder.encode(batch)))
+            if phase:
+                phase.advance(min(len(parts[-1]), count - total))
+            total += len(parts[-1])
+        packed = Packed.join(parts)
+        self._left = packed[count:]
+        return packed[:count]
 
 
-def check_sources(data: Data) -> None:
-    """What can be known without reading: every path exists, and no file is both trained on and held out."""
-    train, validation = (
-        {path.resolve() for source in sources for path in find_paths(source)}
-        for sources in (data.source, data.validation or ())
-    )
-    for path in train & validation:
-        if path.is_file():
-            raise InputError(f"data.validation: {path} is in data.source too: remove it from one of them")
+def build_corpus(data: Data, tokenizer: Any, vocab_size: int, train_tokens: int, held_out_tokens: int) -> Tokenised:
+    """The text of a run of one leg."""
+    check_sources(data)
+    text = read_source(data, tokenizer, vocab_size, train_tokens, held_out_tokens)
+    check_held_out(data, text.reserved, held_out_tokens)
+    return text
 
 
-def build_corpus(data: Data, tokenizer: Any, vocab_size: int, train_tokens: int, held_out_tokens: int) -> Corpus:
-    """Held-out text comes from `data.validation`, or else follows the training tokens in the source."""
-    stream = TokenStream(read_documents(data.source, data, data.split), tokenizer, vocab_size)
-    held_stream = stream
-    if data.validation:
-        held_stream = TokenStream(read_documents(data.validation, data, data.validation_split), tokenizer, vocab_size)
-    train = stream.take(train_tokens)
-    held_out = held_stream.take(held_out_tokens)
+def read_source(
+    data: Data,
+    tokenizer: Any,
+    vocab_size: int,
+    train_tokens: int,
+    held_out_tokens: int,
+    gaps: Sequence[tuple[int, int]] = (),
+) -> Tokenised:
+    """Held-out text comes from the validation sources, or else follows the training tokens in the source.
+
+    Each of `gaps` is (training tokens before it, its length): text that was held out before a run was made longer.
+    """
+    unread, validation = list(data.source), validation_sources(data)
+
+    def documents() -> Iterator[Document]:
+        while unread:
+            yield from read_documents([unread.pop(0)], data, data.split)
+
+    stream, legs, passed_over = TokenStream(documents(), tokenizer, vocab_size), list[Packed](), []
+    with progress.phase("Tokenising", train_tokens + held_out_tokens, "tokens") as phase:
+        for end, gap in (*gaps, (train_tokens, 0)):
+            legs.append(stream.take_packed(end - sum(map(len, legs)), phase))
+            passed_over.append(stream.take_packed(gap))
+        if unread:
+            log.warning(
+                "data.source is read from the top, and the recipe ends before it reaches %s. "
+                "To train on every source, list them under data.corpora",
+                ", ".join(unread),
+            )
+        if validation:
+            held_stream = TokenStream(read_documents(validation, data, data.validation_split), tokenizer, vocab_size)
+            held_out = held_stream.take_packed(held_out_tokens, phase)
+        else:
+            following = stream.take_packed(max(held_out_tokens - sum(map(len, passed_over)), 0), phase)
+            held_out = Packed.join([*passed_over, following])[:held_out_tokens]
+    train = Packed.join(legs)
     if len(train) < train_tokens and not (data.repeat and len(train)):
         raise InputError(
             f"data.source: the recipe needs {train_tokens:,} tokens, and {', '.join(data.source)} has {len(train):,}. "
             "Add data, lower the steps, or set data.repeat=true to go over it again"
         )
-    if len(held_out) < min(held_out_tokens, MIN_HELD_OUT):
+    repeated = Packed(np.resize(train.ids, train_tokens), np.resize(train.marks, train_tokens))
+    available = {SOURCE: len(train)} if len(train) < train_tokens else {}
+    return Tokenised(repeated, {SOURCE: held_out}, stream.pretokenized, available)
+
+
+def check_held_out(data: Data, reserved: dict[str, Packed], wanted: int) -> None:
+    name = min(reserved, key=lambda name: len(reserved[name]))
+    if len(reserved[name]) < min(wanted, MIN_HELD_OUT):
+        key = f"{section_of(data, name)}.validation"
         raise InputError(
-            f"data.validation: evaluation wants {held_out_tokens:,} tokens that training does not see, and there are "
-            f"{len(held_out):,}. Set data.validation, add data, or set eval.enabled=false"
+            f"{key}: evaluation wants {wanted:,} tokens that training does not see, and there are "
+            f"{len(reserved[name]):,}. Set {key}, add data, or set eval.enabled=false"
         )
-    return Corpus(np.resize(train, train_tokens), held_out, stream.pretokenized)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from linearard_dist.config.data import Data
-from linearard_dist.data import formats, sources
+from linearard_dist.data import json_records, sources
 from linearard_dist.errors import InputError
 
 TEXTS = ['First, with "quotes"; and more.', "Zweite Zeile:\nübermäßig\n\n日本語", "third\twith | others"]
@@ -62,7 +62,7 @@ def test_every_way_to_save_a_table_reads_the_same(tmp_path_factory, rows, layout
     path = tmp_path_factory.getbasetemp() / (name.upper() if capitals else name)
     path.write_bytes({"": bytes, ".gz": gzip.compress, ".zst": zstd}[packing](content))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "PIECE_CHARS", 16)
+        patch.setattr(json_records, "READ_CHARS", 16)
         assert read(path) == rows
 
 
@@ -78,8 +78,6 @@ def test_columnar_files_and_datasets(tmp_path):
     datasets.DatasetDict(test=dataset.select([0]), train=dataset).save_to_disk(tmp_path / "splits")
     for source in ("hub/train.parquet", "file.arrow", "saved", "saved/*.arrow", "splits"):
         assert read(tmp_path / source) == TEXTS
-    streamed = sources.stream_dataset(str(tmp_path / "hub"), Data(source="x"), "train")  # laid out as on the Hub
-    assert [document.content for document in streamed] == TEXTS
     with pytest.raises(InputError, match="no split 'dev'"):
         read(tmp_path / "splits", split="dev")
     with pytest.raises(InputError, match="nobody/nothing: neither a local path nor a Hub dataset"):
@@ -109,7 +107,6 @@ def test_a_single_column_needs_no_quotes_and_other_encodings_are_an_option(tmp_p
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "a.jsonl, line 3: broken JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: broken JSON"),
         ("a.json", b'[{"text": "a"},\n', "ends inside a JSON array"),
-        ("a.jsonl", b'{"text": "a"}\n{"title": "b"}\n', "line 2: no column 'text'"),
         ("a.jsonl", b'{"body": "a", "title": "b"}', "Set data.column: choose from body, title"),
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "could each be column 'text'"),
         ("a.jsonl", b'{"text": 5}', "holds 5, not text"),

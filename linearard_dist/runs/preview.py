@@ -1,0 +1,89 @@
+"""`linearard preview`: the samples as the student gets them."""
+
+import collections
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from linearard_dist.config.schema import Recipe
+from linearard_dist.data.decoding import printable
+from linearard_dist.data.rows import IGNORED_LABEL
+from linearard_dist.data.samples import Sample, Sampler
+from linearard_dist.models import hub
+from linearard_dist.models.spec import read_spec
+from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.text import settle_text
+
+SHOWN_PER_CORPUS = 2
+SHOWN_TOKENS = 400
+OPEN, CLOSE, BOUNDARY = "⟦", "⟧", "‖"
+
+
+class Seen(NamedTuple):
+    step: int
+    sample: Sample
+    scored: np.ndarray  # [T] bool
+
+
+def preview(recipe: Recipe, as_json: bool) -> Iterator[str]:
+    """The lines to print. Loads no weights and writes nothing."""
+    spec, tokenizer = read_spec(recipe), hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
+    text = settle_text(RunFolder(recipe.output), recipe, tokenizer, spec.vocab_size, 0)
+    legs = [leg.stages for leg in text.record.legs]
+    sampler = Sampler(recipe, text.training.ids, text.vocabulary, spec.target_length, text.training.marks, legs)
+    samples = _samples(recipe, sampler)
+    if not as_json:
+        yield from _describe(recipe, samples, text.available, tokenizer)
+        return
+    for step, sample, scored in samples:
+        labels = np.where(scored, sample.tokens, IGNORED_LABEL).tolist()
+        row = {"step": step, "corpus": sample.corpus, "input_ids": sample.tokens.tolist(), "labels": labels}
+        yield json.dumps(row, separators=(",", ":"))
+
+
+def _samples(recipe: Recipe, sampler: Sampler) -> Iterator[Seen]:
+    """In the order of training. Skipped positions change no token, so they are left out."""
+    indices, stages = itertools.count(), (stage for stage in recipe.stages for _ in range(stage.steps))
+    for step, stage in enumerate(stages, 1):
+        for part in stage.parts:
+            for index in itertools.islice(indices, part.batch):
+                sample = sampler.sample(index, part, skipped=False)
+                yield Seen(step, sample, sample.weights * part.loss.lm > 0)
+
+
+def _describe(recipe: Recipe, samples: Iterator[Seen], available: dict[str, int], tokenizer: Any) -> Iterator[str]:
+    tokens, scored = collections.Counter[str](), collections.Counter[str]()
+    examples = collections.defaultdict[str, list[Seen]](list)
+    for seen in samples:
+        name = seen.sample.corpus
+        tokens[name] += len(seen.scored)
+        scored[name] += int(seen.scored.sum())
+        if len(examples[name]) < SHOWN_PER_CORPUS:
+            examples[name].append(seen)
+    width = max(len(printable(name)) for name in ("corpus", *recipe.data.readings))
+    yield f"{'corpus':<{width}}  {'share':>6}  {'tokens':>13}  {'scored':>13}  passes"
+    for name in recipe.data.readings:
+        passes = f"{tokens[name] / available[name]:.3g}" if name in available else "at most 1"
+        counts = f"{tokens[name] / recipe.tokens:>6.1%}  {tokens[name]:>13,}  {scored[name]:>13,}"
+        yield f"{printable(name):<{width}}  {counts}  {passes if tokens[name] else 'none: for evaluation only'}"
+    yield ""
+    yield f"`lm` scores what is within {OPEN} {CLOSE}. Attention does not cross {BOUNDARY}."
+    for step, sample, is_scored in itertools.chain.from_iterable(examples.values()):
+        shown = f"the first {SHOWN_TOKENS} of " * (len(is_scored) > SHOWN_TOKENS)
+        yield ""
+        yield f"--- step {step}, {printable(sample.corpus)}: {shown}{len(is_scored):,} tokens"
+        yield from printable(_marked(sample, is_scored[:SHOWN_TOKENS], tokenizer)).split("\n")
+
+
+def _marked(sample: Sample, scored: np.ndarray, tokenizer: Any) -> str:
+    changes = (np.flatnonzero(np.diff(scored)) + 1).tolist()
+    edges = sorted({*changes, *(start for start in sample.starts if start < len(scored)), len(scored)})
+    runs = []
+    for start, stop in itertools.pairwise(edges):
+        ids = sample.tokens[start:stop].tolist()
+        text = tokenizer.decode(ids) if tokenizer else f" {' '.join(map(str, ids))} "
+        runs += [BOUNDARY * (start in sample.starts[1:]), f"{OPEN}{text}{CLOSE}" if scored[start] else text]
+    return "".join(runs)

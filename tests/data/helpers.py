@@ -1,0 +1,75 @@
+"""Small data files, and runs that have settled their text without training."""
+
+import copy
+import json
+
+from linearard_dist.config.reader import dump_recipe, validate
+from linearard_dist.config.schema import Recipe
+from linearard_dist.runs.folder import FORMAT, RunFolder
+from linearard_dist.runs.text import load_sampler, settle_text
+from tests.support import tiny
+
+VOCAB = 10**7  # so that a token id can say where in a corpus it stands
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+def jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def numbered(path, documents, length, first=0):
+    """Token ids that count up through the file."""
+    starts = range(first, first + documents * length, length)
+    return jsonl(path, [{"input_ids": list(range(start, start + length))} for start in starts])
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(contents)]
+
+
+def chats(path, count):
+    return jsonl(path, [{"messages": chat(f"question {n}?", f"answer {n}.")} for n in range(count)])
+
+
+def chat_tokenizer(template=CHATML):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def stage(seq_len, steps, **keys):
+    return {"seq_len": seq_len, "steps": steps, "lr": 1, **keys}
+
+
+def recipe_of(output, data, *stages, **keys):
+    tree = {"model": "none", "output": str(output), "rope": {"factor": 4}, "data": data, "stages": list(stages)}
+    return validate(Recipe, tree | keys)
+
+
+def start(recipe, tokenizer=None, held_out=0, vocab=VOCAB, crash=False):
+    """What rank 0 does at a start, and a step's progress. With `crash`, it dies before it has saved the text."""
+    run = RunFolder(recipe.output)
+    text = settle_text(run, recipe, tokenizer, vocab, held_out)
+    run.path.mkdir(parents=True, exist_ok=True)
+    (run.path / "run.json").write_text(json.dumps({"format": FORMAT, "fingerprints": {"data": text.fingerprint}}))
+    (run.path / "recipe.yaml").write_text(dump_recipe(recipe))
+    if not crash:
+        text.save(run)
+        (run.path / "metrics.jsonl").write_text('{"step": 1}\n')
+    return run
+
+
+def samples_of(recipe, tokenizer=None, **options):
+    sampler = load_sampler(start(recipe, tokenizer, **options), recipe, 256)
+    parts = [p for stage in recipe.stages for _ in range(stage.steps) for p in stage.parts for _ in range(p.batch)]
+    return [sampler.sample(index, part, False) for index, part in enumerate(parts)]
+
+
+def tokens_of(samples):
+    return [sample.tokens.tolist() for sample in samples]
