@@ -69,6 +69,8 @@ class Data(Reading):
 class Skip(Section):
     share: Share = 0.5
     gaps: Count = 2
+    far: Share = 0.0
+    reach: Count | None = None
 
     @classmethod
     def expand_shorthand(cls, given: Any) -> Any:

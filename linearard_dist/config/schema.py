@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from linearard_dist.config.data import Data, Echo, Mixture, Skip
+from linearard_dist.config.drills import Drills
 from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.values import (
     Count,
@@ -56,6 +57,8 @@ class Rope(Section):
     type: Annotated[str, one_of(*ROPE_KEYS)] = "yarn"
     factor: Annotated[float, Field(ge=1, le=65536)]
     native_length: Count | None = None
+    target_length: Count | None = None
+    temperature: Annotated[float, Field(ge=0.1, le=10)] = 1.0
     rope_theta: Positive | None = None
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
@@ -70,7 +73,9 @@ class Rope(Section):
 
     @property
     def own_keys(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"type", "factor", "native_length"}, exclude_none=True)
+        return self.model_dump(
+            exclude={"type", "factor", "native_length", "target_length", "temperature"}, exclude_none=True
+        )
 
     @model_validator(mode="after")
     def _keys_suit_type(self) -> Self:
@@ -154,12 +159,22 @@ class Part(Section):
     micro_batch: Count | None = None
     loss: Loss = Loss(relation=1.0)
     relation_weights: RelationWeights = RelationWeights()
+    relation_positions: Annotated[str, one_of("own", "teacher")] = "own"
     layers: Layers = "final"
     hidden_layers: Layers | None = None
     long_teacher: LongTeacher = LongTeacher()
     corpora: Mixture | None = None
     skip: Skip | None = None
     echo: Echo | None = None
+    drills: Drills | None = None
+
+    @model_validator(mode="after")
+    def _drills_are_scored(self) -> Self:
+        if self.drills and self.echo:
+            raise ValueError("drills and echo would write over each other: keep one")
+        if self.drills and not self.loss.lm:
+            raise ValueError("drills are learnt through the lm loss: give loss.lm a weight")
+        return self
 
 
 class Stage(Part):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from linearard_dist.config.data import Echo
+from linearard_dist.config.data import Echo, Skip
 from linearard_dist.data.tokens import Vocabulary
 
 
@@ -13,6 +13,15 @@ def skipped_positions(length: int, target: int, gaps: int, rng: np.random.Genera
     jumps = np.zeros(length, np.int64)
     jumps[starts] = np.diff(bounds, prepend=0, append=target - length)
     return np.arange(length) + jumps.cumsum()
+
+
+def positions_for(skip: Skip, length: int, target: int, rng: np.random.Generator) -> np.ndarray:
+    """In a `far` sample one gap takes all the room, so all pairs across it are nearly the farthest apart."""
+    reach = skip.reach or target
+    if skip.far and rng.random() < skip.far:
+        plain = np.arange(length)
+        return plain + (reach - length) * (plain > rng.integers(length // 4, 3 * length // 4))
+    return skipped_positions(length, reach, skip.gaps, rng)
 
 
 def write_echoes(

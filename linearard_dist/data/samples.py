@@ -9,7 +9,8 @@ import numpy as np
 
 from linearard_dist.config.data import SOURCE
 from linearard_dist.config.schema import Part, Recipe
-from linearard_dist.data.aids import skipped_positions, write_echoes
+from linearard_dist.data.aids import positions_for, write_echoes
+from linearard_dist.data.drills import write_drills
 from linearard_dist.data.mixture import choose_corpora
 from linearard_dist.data.packed import BOUNDARY, UNSCORED
 from linearard_dist.data.tokens import Vocabulary
@@ -23,6 +24,7 @@ class Sample:
     weights: np.ndarray  # [T], how much the `lm` term counts each token as a label
     corpus: str = SOURCE
     starts: tuple[int, ...] = (0,)  # where the documents begin that attention stays within
+    answers: np.ndarray | None = None  # [T] bool, true for the values that drills ask for
 
     @property
     def checksum(self) -> int:
@@ -65,18 +67,26 @@ class Sampler:
             used += lengths.sum()
         self._starts = np.concatenate(starts)
 
+    def starts(self, index: int, part: Part) -> tuple[int, ...]:
+        marks = self._marks[self._starts[index] :][: part.seq_len]
+        return (0, *(np.flatnonzero(marks[1:] & BOUNDARY) + 1).tolist())
+
     def sample(self, index: int, part: Part, skipped: bool) -> Sample:
         window = slice(self._starts[index], self._starts[index] + part.seq_len)
-        tokens, marks = self._tokens[window].astype(np.int64), self._marks[window]
+        tokens, starts = self._tokens[window].astype(np.int64), self.starts(index, part)
         if self._vocabulary.bos is not None and not self._corpora:
             tokens[0] = self._vocabulary.bos
-        weights = (marks & UNSCORED == 0).astype(np.float32)
-        starts = (0, *(np.flatnonzero(marks[1:] & BOUNDARY) + 1).tolist())
-        positions = np.arange(part.seq_len)
+        weights = (self._marks[window] & UNSCORED == 0).astype(np.float32)
+        weights[list(starts[1:])] = 0  # nothing leads up to them
+        answers = np.zeros(part.seq_len, bool) if part.drills else None
         rng = np.random.default_rng([self._seed, 1, index])
-        if part.echo:
-            for start, stop in itertools.pairwise((*starts, part.seq_len)):  # a copy must be able to see its original
-                write_echoes(tokens[start:stop], weights[start:stop], part.echo, self._vocabulary, rng)
+        for own in itertools.starmap(slice, itertools.pairwise((*starts, part.seq_len))):  # a copy sees its original
+            if part.echo:
+                write_echoes(tokens[own], weights[own], part.echo, self._vocabulary, rng)
+            if part.drills and answers is not None:
+                write_drills(tokens[own], weights[own], answers[own], part.drills, self._vocabulary, rng)
+        positions = np.arange(part.seq_len)
         if skipped and part.skip:
-            positions = skipped_positions(part.seq_len, self._target, part.skip.gaps, rng)
-        return Sample(index, tokens, positions, weights, self._corpora[index] if self._corpora else SOURCE, starts)
+            positions = positions_for(part.skip, part.seq_len, self._target, rng)
+        corpus = self._corpora[index] if self._corpora else SOURCE
+        return Sample(index, tokens, positions, weights, corpus, starts, answers)

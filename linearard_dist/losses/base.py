@@ -9,7 +9,18 @@ from torch import Tensor
 from linearard_dist.config.schema import Layers, Part
 from linearard_dist.errors import InputError
 from linearard_dist.models.spec import ModelSpec
+from linearard_dist.ops.documents import Documents
 from linearard_dist.parallel.shard import Tap
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The tensors are [batch, its tokens], and describe the token after each one."""
+
+    ids: Tensor
+    weights: Tensor  # for `lm`; 0 at the end of a document
+    taught: Tensor | None  # false where the teacher is not asked. None if it always is
+    count: int  # of the tokens that have one after them, in the whole batch
 
 
 @dataclass(frozen=True)
@@ -18,8 +29,8 @@ class Outputs:
 
     student: Mapping[Tap, Tensor]
     teacher: Mapping[Tap, Tensor]
-    labels: Tensor  # [batch, its tokens]: the token after each one
-    label_weights: Tensor  # likewise; 0 at the end of a sequence
+    labels: Labels
+    documents: Documents | None
     head: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
@@ -48,7 +59,6 @@ class Term(ABC):
         count = self.spec.layers
         if isinstance(choice, str):
             return list(range(count)) if choice == "all" else [count - 1]
-        for layer in choice:
-            if not -count <= layer < count:
-                raise InputError(f"{key}: the model has no layer {layer}: use 0 to {count - 1}, or -1 for the last")
+        if wrong := [layer for layer in choice if not -count <= layer < count]:
+            raise InputError(f"{key}: the model has no layer {wrong[0]}: use 0 to {count - 1}, or -1 for the last")
         return sorted({layer % count for layer in choice})

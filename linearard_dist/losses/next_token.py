@@ -30,13 +30,14 @@ class NextToken(Term):
 
     def __call__(self, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
         loss, (last,) = self.part.loss, self.student_taps()
-        labels = self.tokens - self.part.batch  # a sequence's last token has none
+        labels = outputs.labels
         total, entropy, divergence = outputs.head(
             outputs.student[last].flatten(0, 1),
             outputs.teacher[last].flatten(0, 1) if loss.logit else None,
-            labels=(outputs.labels.flatten(), outputs.label_weights.flatten()) if loss.lm else None,
-            lm=loss.lm / labels,
+            labels=(labels.ids.flatten(), labels.weights.flatten()) if loss.lm else None,
+            lm=loss.lm / labels.count,
             logit=loss.logit / self.tokens,
+            taught=None if labels.taught is None else labels.taught.flatten(),
         )
-        values = {"lm": entropy / labels, "logit": divergence / self.tokens}
+        values = {"lm": entropy / labels.count, "logit": divergence / self.tokens}
         return total, {name: value for name, value in values.items() if getattr(loss, name)}

@@ -12,51 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linearard_dist.models.positions import Positions
 from linearard_dist.models.recompute import recomputed
-from linearard_dist.models.rope import Grouping, Rotary
 from linearard_dist.models.spec import ModelSpec
-from linearard_dist.ops.attention import causal_attention, grouped_attention
-from linearard_dist.ops.elementwise import Angles, rotate
+from linearard_dist.ops.attention import causal_attention, grouped_attention, packed_attention, within_documents
+from linearard_dist.ops.elementwise import rotate
 from linearard_dist.parallel.exchange import gather_heads, gather_tokens
 from linearard_dist.parallel.shard import Shard, Tap
-
-
-@dataclass(frozen=True)
-class FarAngles:
-    """How a grouped teacher rotates Q and K."""
-
-    near: int
-    queries: Angles
-    keys: Angles
-    tapped: Angles  # the student's rotation, so that the target is one that the student can reach
-
-
-@dataclass(frozen=True)
-class Positions:
-    """Angles for whole sequences, however those are sharded."""
-
-    angles: Angles
-    far: FarAngles | None = None
-
-
-class PositionMaker:
-    def __init__(self, spec: ModelSpec, model: Any, device: torch.device) -> None:
-        module_class = type(model.base_model.rotary_emb)
-        self._teacher = Rotary(module_class, spec.teacher_config, device)
-        self._student = Rotary(module_class, spec.student_config, device)
-        self.teacher = functools.cache(self._for_teacher)
-        self.student = functools.cache(lambda length: self.skipped(torch.arange(length)[None]))
-
-    def skipped(self, positions: Tensor) -> Positions:
-        """The student's, at any positions [batch, T]."""
-        return Positions(self._student(positions))
-
-    def _for_teacher(self, length: int, grouping: Grouping | None) -> Positions:
-        plain = torch.arange(length)[None]
-        if grouping is None:
-            return Positions(self._teacher(plain))
-        queries, keys = map(self._teacher, grouping.far_positions(plain))
-        return Positions(self._teacher(plain), FarAngles(grouping.near, queries, keys, self._student(plain)))
 
 
 @dataclass(frozen=True)
@@ -93,26 +55,37 @@ class Decoder:
         projected = gather_tokens(*family.qkv(layer, hidden, self.spec.head_dim), shard, self.group)
         q, k, v = (x.transpose(1, 2) for x in projected)
         rotated = rotate(q, positions.angles), rotate(k, positions.angles)
-        far = positions.far
         out = {}
         if kinds - {"hidden"}:
-            tapped_q, tapped_k = (rotate(q, far.tapped), rotate(k, far.tapped)) if far else rotated
+            tapped_q, tapped_k = (rotate(x, positions.tapped) for x in (q, k)) if positions.tapped else rotated
             owned = slice(shard.owned_keys.start - shard.keys.start, None)
             tapped = {"q": tapped_q, "k": tapped_k[:, owned], "v": v[:, owned]}
             out = {kind: value for kind, value in tapped.items() if kind in kinds}
         if not whole:
             return out
 
-        window = self.spec.windows[index]
+        window, far = self.spec.windows[index], positions.far
+        queries, keys = [rotated[0]], [rotated[1], v]
         if far and not (window and window <= self.spec.native_length):  # a short window keeps the teacher in range
-            attend = functools.partial(grouped_attention, near=far.near)
             queries, keys = [rotated[0], rotate(q, far.queries)], [rotated[1], rotate(k, far.keys), v]
-        else:
-            attend = functools.partial(causal_attention, window=window, backend=self.backend)
-            queries, keys = [rotated[0]], [rotated[1], v]
-        attended = _by_segment(attend, queries, keys, shard)
+        attended = _by_segment(functools.partial(self._attend, positions, window), queries, keys, shard)
         hidden = family.finish(layer, hidden, gather_heads(attended, shard, self.group).flatten(2))
         return out | {"hidden": family.final_norm(self.model, hidden) if index == self.spec.layers - 1 else hidden}
+
+    def _attend(self, positions: Positions, window: int | None, *tensors: Tensor) -> Tensor:
+        """`tensors` are Q, K and V, and for a grouped teacher the near and far Q, the near and far K, and V."""
+        documents, q = positions.documents, tensors[0]
+
+        def attend(*tensors: Tensor) -> Tensor:
+            if len(tensors) == 3:
+                return causal_attention(*tensors, window=window, backend=self.backend)
+            if positions.far and tensors[0].shape[2] > self.spec.native_length:
+                return grouped_attention(*tensors, near=positions.far.near)
+            return attend(*tensors[::2])  # a document that the teacher takes as it is
+
+        if documents and len(tensors) == 3 and q.is_cuda and q.itemsize == 2:
+            return packed_attention(*tensors, window=window, documents=documents)
+        return within_documents(attend, documents, tensors) if documents else attend(*tensors)
 
 
 def _by_segment(attend: Any, queries: list[Tensor], keys: list[Tensor], shard: Shard) -> Tensor:

@@ -21,6 +21,16 @@ def native_length(config: Any) -> int:
     return config.max_position_embeddings
 
 
+def target_length(rope: Rope, native: int) -> int:
+    reach = round(native * rope.factor)
+    if rope.target_length and not native <= rope.target_length <= reach:
+        raise InputError(
+            f"rope.target_length: {rope.target_length:,} is not between the native length, {native:,}, and the "
+            f"{reach:,} that rope.factor reaches: change it, or leave rope.factor out to have the scaling chosen"
+        )
+    return rope.target_length or reach
+
+
 def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
     """A copy of `base` with the scaling merged into its `rope_parameters`."""
     config = copy.deepcopy(base)
@@ -29,6 +39,8 @@ def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
     current = parameters["rope_type"]
     rotary = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     own = rope.own_keys
+    if rope.temperature != 1 and rotary < head_dim:
+        raise InputError("rope.temperature: only a part of each head is rotated, so Q cannot take it: remove it")
     if current != "default":
         if current != rope.type or current not in COMPOSABLE:
             remedy = (
@@ -54,15 +66,15 @@ def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
     if rope.type == "llama3" and parameters["low_freq_factor"] >= parameters["high_freq_factor"]:
         raise InputError("rope.high_freq_factor must be greater than rope.low_freq_factor")
     # `dynamic` starts to stretch at max_position_embeddings, so there it must stay native.
-    config.max_position_embeddings = native if rope.type == "dynamic" else round(native * rope.factor)
+    config.max_position_embeddings = native if rope.type == "dynamic" else target_length(rope, native)
     return config
 
 
 class Rotary:
     """Angles from transformers' own rotary module, in fp32, and outside any model whose dtype might be cast."""
 
-    def __init__(self, module_class: type, config: Any, device: torch.device) -> None:
-        self._module_class, self._config, self._device = module_class, config, device
+    def __init__(self, module_class: type, config: Any, device: torch.device, temperature: float = 1.0) -> None:
+        self._module_class, self._config, self._device, self._temperature = module_class, config, device, temperature
 
     def __call__(self, positions: Tensor) -> Angles:
         """`positions` is [batch or 1, T] and covers whole sequences."""
@@ -72,7 +84,7 @@ class Rotary:
             self._module_class(self._config).to(self._device)(like, row[None].to(self._device)) for row in positions
         ]
         cos, sin = (torch.stack(halves).chunk(2, -1)[0].contiguous() for halves in zip(*rows, strict=True))
-        return Angles(cos, sin)
+        return Angles(cos * self._temperature, sin * self._temperature)
 
 
 class Grouping(NamedTuple):

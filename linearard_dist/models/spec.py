@@ -21,6 +21,8 @@ class ModelSpec:
     student_config: Any
     native_length: int
     target_length: int
+    reach: int  # of the scaling, which may leave room beyond the target
+    temperature: float  # of the student's Q and K. No config states it: an export has it folded into Q
     layers: int
     width: int
     heads: int
@@ -29,6 +31,11 @@ class ModelSpec:
     vocab_size: int
     windows: tuple[int | None, ...]  # each layer's sliding window
     parameters: int
+
+    def fold_temperature(self, model: Any) -> None:
+        """Make a plain transformers model attend as the student does, whose Q and K are each multiplied by it."""
+        for layer in model.base_model.layers if self.temperature != 1 else ():
+            self.family.scale_queries(layer, self.temperature**2, self.head_dim)
 
 
 def read_spec(recipe: Recipe) -> ModelSpec:
@@ -57,7 +64,9 @@ def read_spec(recipe: Recipe) -> ModelSpec:
         teacher_config=teacher,
         student_config=rope.scaled_config(teacher, recipe.rope, native, head_dim),
         native_length=native,
-        target_length=round(native * recipe.rope.factor),
+        target_length=rope.target_length(recipe.rope, native),
+        reach=round(native * recipe.rope.factor),
+        temperature=recipe.rope.temperature,
         layers=base.num_hidden_layers,
         width=base.hidden_size,
         heads=base.num_attention_heads,

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from linearard_dist.errors import InputError
+from linearard_dist.ops.documents import Documents
 
 BLOCK_ROWS = 1024
 BLOCK_ELEMENTS = 1 << 22
@@ -66,6 +67,24 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, bac
             distance = _distances(rows, cols, q.device)
             blocks.append(attend(q[:, :, rows], k[:, :, cols], v[:, :, cols], (distance >= 0) & (distance < window)))
         return torch.cat(blocks, 2)
+
+
+def within_documents(attend: Callable[..., Tensor], documents: Documents, tensors: Sequence[Tensor]) -> Tensor:
+    """`attend(*tensors)` on each document by itself. The first tensor is Q."""
+    batch, heads, length, _ = tensors[0].shape
+    alone = [attend(*map(span.of, tensors))[0] for span in documents.spans]
+    return torch.cat(alone, 1).view(heads, batch, length, -1).transpose(0, 1)
+
+
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, documents: Documents) -> Tensor:
+    """`causal_attention` within each document, in one kernel. It needs a GPU and 16 bits."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # torch 2.11 takes no grouped heads
+    flat_q, flat_k, flat_v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    sizes = documents.offsets, documents.offsets, documents.longest, documents.longest
+    out: Any = varlen_attn(flat_q, flat_k, flat_v, *sizes, window_size=(window - 1 if window else -1, 0))
+    return out.unflatten(0, (len(q), -1)).transpose(1, 2)
 
 
 def _distances(rows: slice, cols: slice, device: torch.device) -> Tensor:

@@ -12,6 +12,10 @@ class Angles(NamedTuple):
     cos: Tensor
     sin: Tensor
 
+    def at(self, positions: Tensor) -> "Angles":
+        """Of one plain sequence -> at `positions` within it, [batch, T]."""
+        return Angles(*(part[0, 0, positions].unsqueeze(1) for part in self))
+
 
 class _Rotate(torch.autograd.Function):
     @staticmethod

@@ -24,6 +24,7 @@ class _TiledLoss(torch.autograd.Function):
         teacher: tuple[Tensor, Tensor] | None,
         lm: float,
         logit: float,
+        taught: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         entropy, divergence = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
         d_hidden = torch.empty_like(hidden)
@@ -40,8 +41,11 @@ class _TiledLoss(torch.autograd.Function):
             if teacher is not None:
                 target = (teacher[0][rows] @ teacher[1].T).log_softmax(-1, dtype=torch.float32)
                 log_ratio = target - log_p
-                divergence += log_ratio.mul_(target.exp_()).sum()
-                pull = pull + logit
+                target.exp_()
+                if taught is not None:
+                    target.mul_(taught[rows, None])
+                divergence += log_ratio.mul_(target).sum()
+                pull = pull + logit * (1 if taught is None else taught[rows, None])
             grad = log_p.exp_().mul_(pull)
             if labels is not None:
                 grad.scatter_add_(1, ids, -lm * counts)
@@ -59,7 +63,7 @@ class _TiledLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = ctx.saved_tensors
         d_weight = None if d_weight is None else (d_weight * upstream).to(d_hidden.dtype)
-        return d_hidden * upstream, d_weight, None, None, None, None
+        return d_hidden * upstream, d_weight, None, None, None, None, None
 
 
 def vocabulary_loss(
@@ -70,6 +74,7 @@ def vocabulary_loss(
     teacher: tuple[Tensor, Tensor] | None,
     lm: float,
     logit: float,
+    taught: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(lm * cross-entropy + logit * KL, cross-entropy, KL), each summed over tokens. Only the first has a gradient.
 
@@ -78,5 +83,6 @@ def vocabulary_loss(
         weight: its output embedding, [vocabulary, width].
         labels: next tokens and how much each counts, both [tokens]; None leaves the cross-entropy out.
         teacher: the teacher's `hidden` and `weight`; None leaves the KL out.
+        taught: [tokens], true where the KL counts; None for everywhere.
     """
-    return _TiledLoss.apply(hidden, weight, labels, teacher, lm, logit)
+    return _TiledLoss.apply(hidden, weight, labels, teacher, lm, logit, taught)

@@ -15,6 +15,7 @@ from linearard_dist.parallel.peers import Peers
 
 BEAT_SECONDS = 0.25
 MAX_SILENCE_SECONDS = 300
+BUSY = 0.1  # of a core; waiting takes a tenth of that
 
 
 def beats(store: Store, process: int, add: int = 0) -> int:
@@ -25,6 +26,19 @@ def check_pulse(silence: Silence, count: int, timeout: float, who: str) -> None:
     """A process that has yet to beat is still starting."""
     if (seconds := silence.seconds(count)) > min(timeout, MAX_SILENCE_SECONDS) and count:
         raise RankLostError(f"{who} has stalled: nothing was heard from it for {seconds:.0f} s")
+
+
+class _Effort:
+    """Whether this process is getting anywhere: by its phases' counts, or in one that has none, by using the CPU."""
+
+    def __init__(self) -> None:
+        self._position, self._cpu = progress.position(), time.process_time()
+
+    def shows(self) -> bool:
+        before, self._position = self._position, progress.position()
+        used, self._cpu = time.process_time() - self._cpu, time.process_time()
+        phase = progress.current()
+        return before != self._position or (phase is not None and not phase.total and used > BUSY * BEAT_SECONDS)
 
 
 class Heartbeat:
@@ -62,14 +76,14 @@ class Heartbeat:
 
     def _beat(self) -> None:
         peers, launch = self._peers, self._peers.launch
-        watched, silence, seen = (launch.process + 1) % launch.size, Silence(), None
+        watched, silence, effort = (launch.process + 1) % launch.size, Silence(), _Effort()
         try:
             while not self._ended.wait(BEAT_SECONDS):
                 beats(launch.store, launch.process, add=1)
                 self._failure.poll()
                 self._each_beat()
                 check_pulse(silence, beats(launch.store, watched), peers.timeout, peers.name_of(watched))
-                work = peers.note_work(int(seen != (seen := progress.position())))
+                work = peers.note_work(int(effort.shows()))
                 if self._work_expected and (idle := self._idle.seconds(work)) > 2 * peers.timeout + 10:
                     raise RankLostError(
                         f"no rank has got further for {idle:.0f} s. If they are only slow, raise parallel.timeout"

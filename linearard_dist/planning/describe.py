@@ -67,7 +67,7 @@ def _span(heads: slice) -> str:
 def _part(plan: Plan, planned: PartPlan) -> list[str]:
     part = planned.part
     terms = " + ".join(f"{weight:g} {name}" for name, weight in part.loss.model_dump().items() if weight)
-    notes = [aid for aid in ("skip", "echo") if getattr(part, aid)]
+    notes = [aid for aid in ("skip", "echo", "drills") if getattr(part, aid)]
     if planned.grouping:
         notes.append(f"grouped teacher (near {planned.grouping.near:,}, group {planned.grouping.group})")
     bridge = part.batch * message_bytes(plan, planned) if plan.layout.teachers else 0

@@ -95,11 +95,13 @@ def _check_part(part: Part, spec: ModelSpec, where: str) -> tuple[dict[bool, Obj
     if part.seq_len > spec.target_length:
         raise InputError(
             f"{where}.seq_len: {part.seq_len:,} is beyond the target length of {spec.target_length:,} "
-            f"({spec.native_length:,} × rope.factor): lower it, or raise rope.factor"
+            f"(rope.target_length, or {spec.native_length:,} × rope.factor): lower it, or raise that"
         )
     share = part.skip.share if part.skip else 0
     if share and part.seq_len == spec.target_length:
         raise InputError(f"{where}.skip: seq_len is already the target length, so there is no room for gaps: remove it")
+    if part.skip and part.skip.reach and not part.seq_len < part.skip.reach <= spec.reach:
+        raise InputError(f"{where}.skip.reach: choose more than seq_len, and at most the scaling's {spec.reach:,}")
     kinds = [skipped for skipped, occurs in ((False, share < 1), (True, share > 0)) if occurs]
     try:
         objectives = {skipped: Objective(part, spec, skipped) for skipped in kinds}

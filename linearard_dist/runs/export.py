@@ -30,6 +30,8 @@ def export_run(run: RunFolder, step: int | None, output: Path | None, adapter: b
     recipe = recipe.model_copy(update={"model": str(Path(base).expanduser())}) if base else recipe
     if adapter and recipe.tune.method != "lora":
         raise InputError(f"--adapter: the run used tune.method={recipe.tune.method}, not lora: export the whole model")
+    if adapter and recipe.rope.temperature != 1:
+        raise InputError("--adapter: rope.temperature changes the base's own weights: export the whole model")
     paths = checkpoints.saved(run)
     if step is not None and run.checkpoint(step) not in paths:
         raise InputError(
@@ -60,6 +62,7 @@ def merged_model(recipe: Recipe, checkpoint: Checkpoint, dtype: torch.dtype) -> 
             base.copy_(base.float() + lora.lora_alpha / lora.r * checkpoint.tensor("weight", module + _LORA_B) @ value)
         elif not name.endswith(_LORA_B):
             weights[name].copy_(value)
+    spec.fold_temperature(model)
     return model.requires_grad_(False)
 
 

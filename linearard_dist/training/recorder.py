@@ -70,6 +70,9 @@ def recording(run: RunFolder, recipe: Recipe, done: int, status: Reporter | None
     if status is None:
         yield Recorder()
         return
-    with contextlib.closing(MetricsLog(run, recipe, done)) as metrics, progress.phase("Training") as phase:
+    with (
+        contextlib.closing(MetricsLog(run, recipe, done)) as metrics,
+        progress.phase("Training", recipe.steps - done, "steps") as phase,
+    ):
         yield _LeadRecorder(run, recipe, metrics, phase, status)
     status.eta_s = None

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from linearard_dist.data.samples import Sampler
+from linearard_dist.data.samples import Sample, Sampler
 from linearard_dist.losses.base import Outputs
 from linearard_dist.losses.next_token import Head
 from linearard_dist.models import hub, tuning
-from linearard_dist.models.decoder import Decoder, PositionMaker
+from linearard_dist.models.decoder import Decoder
+from linearard_dist.models.positions import PositionMaker, Positions
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Receiver
 from linearard_dist.planning.memory import GIB
@@ -22,7 +23,7 @@ from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, Step
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.training import engine
-from linearard_dist.training.inputs import stacked
+from linearard_dist.training.inputs import documents_of, labels_of, stacked
 from linearard_dist.training.targets import BridgedTargets, LocalTargets, NoTargets, Targets
 from linearard_dist.training.teacher import Teacher
 
@@ -114,6 +115,16 @@ class Student:
         torch.distributed.all_reduce(tensor, getattr(torch.distributed.ReduceOp, how))
         return dict(zip(values, tensor.tolist(), strict=True))
 
+    def _positions_of(self, batch: Batch, samples: list[Sample]) -> Positions:
+        length, documents = batch.part.seq_len, documents_of(samples, self._device)
+        if batch.skipped:
+            own = self._positions.skipped(stacked([sample.positions for sample in samples], self._device), documents)
+        else:
+            own = self._positions.student(length).within(documents)
+        if batch.part.relation_positions == "own":
+            return own
+        return own.tapping(self._positions.teacher(length, batch.grouping).within(documents))
+
     def _accumulate(self, batch: Batch, indices: range) -> dict[str, Tensor]:
         """Forward and backward over one micro-batch. Gives this rank's share of the loss and of each term."""
         part, objective = batch.part, batch.objective
@@ -122,13 +133,9 @@ class Student:
         weight = 1.0 if indices else 0.0
         samples = [self._sampler.sample(index, part, batch.skipped) for index in indices or batch.samples[:1]]
         tokens = stacked([sample.tokens for sample in samples], self._device)
-        labels = stacked([np.append(sample.tokens[1:], 0)[shard.tokens] for sample in samples], self._device)
-        counts = stacked(
-            [np.append(sample.weights[1:], np.float32(0))[shard.tokens] for sample in samples], self._device
-        )
-        positions = self._positions.student(part.seq_len)
-        if batch.skipped:
-            positions = self._positions.skipped(stacked([sample.positions for sample in samples], self._device))
+        count = sum(part.seq_len - len(self._sampler.starts(index, part)) for index in batch.samples)
+        labels = labels_of(samples, shard.tokens, max(count, 1), self._device)
+        positions = self._positions_of(batch, samples)
         # A teacher in this process may share sharded weights, so it runs even where its targets count for nothing.
         needed = objective.teacher_taps and (indices or self._plan.memory.local_teacher)
         source, values = self._targets if needed else NoTargets(), {}
@@ -136,7 +143,7 @@ class Student:
         def compute() -> Tensor:
             targets = source.request(batch, samples, shard)
             taps = self._decoder(tokens, positions, objective.student_taps, shard, batch.recompute)
-            loss, terms = objective(Outputs(taps, targets(taps), labels, counts, self._head))
+            loss, terms = objective(Outputs(taps, targets(taps), labels, positions.documents, self._head))
             values.update({name: weight * value for name, value in ({"loss": loss.detach()} | terms).items()})
             return weight * loss
 

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from linearard_dist.data.samples import Sample, Sampler
 from linearard_dist.models import hub
-from linearard_dist.models.decoder import Decoder, PositionMaker
+from linearard_dist.models.decoder import Decoder
+from linearard_dist.models.positions import PositionMaker
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Header, Sender
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, steps
-from linearard_dist.training.inputs import stacked
+from linearard_dist.training.inputs import documents_of, stacked
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Teacher:
     @torch.no_grad()
     def targets(self, batch: Batch, samples: list[Sample], shard: Shard) -> dict[Tap, Tensor]:
         tokens = stacked([sample.tokens for sample in samples], self.device)
-        positions = self.positions.teacher(shard.length, batch.grouping)
+        positions = self.positions.teacher(shard.length, batch.grouping).within(documents_of(samples, self.device))
         return self.decoder(tokens, positions, batch.objective.teacher_taps, shard)
 
 

@@ -30,7 +30,8 @@ def command(assets, run):
         words = [jobs.BIN / "linearard", "train", assets.recipe_file(run.path, **jobs.ENDLESS), *overrides]
         with subprocess.Popen(words, text=True, start_new_session=True, **streams) as process:
             try:
-                jobs.wait_for_step(run, 2)
+                jobs.wait_until(lambda: len(jobs.figures(run)) > 1 or process.poll() is not None)
+                assert process.poll() is None, run.log.read_text()
                 family = jobs.descendants(process.pid)
                 yield process
                 process.wait(300)
@@ -48,7 +49,7 @@ def assert_stopped_with_a_checkpoint(run):
 
 
 def test_a_suspended_job_carries_on_and_ctrl_c_through_a_closed_pipe_leaves_a_checkpoint(command, run):
-    overrides = [*jobs.layout(1, 2), "parallel.timeout=6"]
+    overrides = [*jobs.layout(1, 2, 2), "parallel.timeout=6"]
     with command(*overrides, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         process.stdout.close()  # as when Ctrl-C has ended `tee`
         os.killpg(process.pid, signal.SIGSTOP)

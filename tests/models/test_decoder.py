@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from linearard_dist.models import hub
-from linearard_dist.models.decoder import Decoder, PositionMaker
+from linearard_dist.models.decoder import Decoder
+from linearard_dist.models.positions import PositionMaker
 from linearard_dist.models.rope import Grouping
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.shard import Shard, Tap

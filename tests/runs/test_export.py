@@ -12,7 +12,8 @@ import transformers
 import linearard_dist as ld
 from linearard_dist.errors import InputError
 from linearard_dist.models import hub, tuning
-from linearard_dist.models.decoder import Decoder, PositionMaker
+from linearard_dist.models.decoder import Decoder
+from linearard_dist.models.positions import PositionMaker
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.runs import atomic, checkpoints
@@ -80,6 +81,22 @@ def test_every_scaling_gives_the_students_logits_in_a_fresh_process(lora_run, ne
                 torch.save((TOKENS, student_logits(recipe, checkpoints.latest(run))), f"{path}.pt")
             folders += [folder, legacy]
     assert subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, *folders], text=True).count("matches") == 24
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "tune"),
+    [("qwen2", {}, "lora"), ("qwen3", {}, "qkv"), ("gpt_neox", {"rotary_pct": 1.0}, "qkv")],
+)
+def test_a_temperature_is_folded_into_the_export(assets, tmp_path, model, changes, tune):
+    rope = {"type": "llama3", "factor": 8, "target_length": 128, "temperature": 1.3}
+    run = trained(assets, tmp_path, model=assets.model(model, **changes), rope=rope, tune={"method": tune, "rank": 2})
+    exported = transformers.AutoModelForCausalLM.from_pretrained(run.model)
+    assert (exported.config.max_position_embeddings, exported.config.rope_parameters["factor"]) == (128, 8)
+    logits, checkpoint = exported(TOKENS).logits, checkpoints.latest(run)
+    torch.testing.assert_close(logits, student_logits(run.read_recipe(), checkpoint), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(logits, student_logits(run.read_recipe(("rope.temperature=1",)), checkpoint), atol=1e-2)
+    with pytest.raises(InputError, match="--adapter"):
+        ld.export(run.path, adapter=True)
 
 
 def test_the_tokenizer_template_and_generation_config_are_kept(lora_run):

@@ -7,8 +7,10 @@ import torch
 
 from linearard_dist.data.samples import Sampler
 from linearard_dist.data.tokens import Vocabulary
+from linearard_dist.models.spec import read_spec
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.planning.schedule import steps
+from linearard_dist.runs.text import load_sampler
 from tests.support import dense, jobs, tiny
 from tests.support.jobs import layout
 
@@ -119,6 +121,29 @@ def test_a_run_equals_plain_transformers_and_adamw_on_dense_formulas(everything)
         optimizer.param_groups[0]["lr"] = row["lr"]
         optimizer.step()
     torch.testing.assert_close(jobs.weights(everything), trained, rtol=0, atol=1e-5)
+
+
+def test_drills_are_scored_by_lm_alone_and_all_relations_apply_across_a_skip(assets, tmp_path):
+    stage = {"seq_len": 140, "batch": 2, "steps": 1, "lr": 1e-3, "loss": {"relation": 1, "logit": 1, "lm": 1},
+             "drills": 60, "skip": {"share": 1, "far": 0.5, "reach": 1100}, "relation_positions": "teacher"}  # fmt: skip
+    rope = {"type": "linear", "factor": 8, "target_length": 1024}
+    run = jobs.train(assets.recipe(tmp_path, *layout(1, 2, 2), model="roomy", rope=rope, stages=[stage]))
+    recipe, (row,) = run.read_recipe(), jobs.figures(run)
+    samples = [load_sampler(run, recipe, 1024).sample(index, recipe.stages[0], True) for index in range(2)]
+    tokens, positions, weights, answers = (
+        torch.tensor(np.stack([getattr(sample, name) for sample in samples]))
+        for name in ("tokens", "positions", "weights", "answers")
+    )
+    student, teacher = dense.load(recipe.model, read_spec(recipe).student_config), dense.load(recipe.model)
+    (ours, _, logits), (theirs, _, targets) = dense.run(student, tokens, positions), dense.run(teacher, tokens)
+    divergence = (targets.softmax(-1) * (targets.log_softmax(-1) - logits.log_softmax(-1))).sum(-1)
+    assert row["logit"] == pytest.approx((divergence * ~answers.roll(-1, 1)).mean().item(), rel=1e-4)
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+    assert 0 < row["lm"] == pytest.approx((losses * weights[:, 1:]).mean().item(), rel=1e-4)
+    plain = dense.rotate(ours[1]["q"], -positions[:, None], student.base_model.rotary_emb.inv_freq)
+    turned = dense.rotate(plain, torch.arange(140), teacher.base_model.rotary_emb.inv_freq)
+    expected = dense.attention_kl(turned, turned, theirs[1]["q"], theirs[1]["q"]).mean()
+    assert row["qq"] == pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_factor_one_gives_a_loss_near_zero(assets, tmp_path):

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from linearard_dist.errors import InputError
+
 
 class Family(ABC):
     """A decoder layer in two halves, before and after attention, built from its transformers submodules.
@@ -19,6 +21,10 @@ class Family(ABC):
 
     def prepare(self, model: Any) -> None:  # noqa: B027
         """Swap in faster modules that hold the same parameters."""
+
+    def scale_queries(self, layer: Any, factor: float, head_dim: int) -> None:
+        """Change the layer's weights so that its Q is `factor` times as large."""
+        raise InputError("rope.temperature: this family of models cannot take it: remove it")
 
     @abstractmethod
     def qkv(self, layer: Any, hidden: Tensor, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,6 +22,10 @@ class Llama(Family):
                 fused.weight = norm.weight
                 model.set_submodule(name, fused)
 
+    def scale_queries(self, layer: Any, factor: float, head_dim: int) -> None:
+        for parameter in getattr(layer.self_attn, "q_norm", layer.self_attn.q_proj).parameters():
+            parameter.data.mul_(factor)
+
     def qkv(self, layer: Any, hidden: Tensor, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
         attention, normed = layer.self_attn, layer.input_layernorm(hidden)
         q, k, v = (getattr(attention, name)(normed).unflatten(-1, (-1, head_dim)) for name in self.projections)

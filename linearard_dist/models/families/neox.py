@@ -13,6 +13,10 @@ class NeoX(Family):
     mlp_tensors = 1
     legacy_keys: ClassVar[dict[str, str]] = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
+    def scale_queries(self, layer: Any, factor: float, head_dim: int) -> None:
+        for parameter in layer.attention.query_key_value.parameters():
+            parameter.data.unflatten(0, (-1, 3, head_dim))[:, 0].mul_(factor)
+
     def qkv(self, layer: Any, hidden: Tensor, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
         fused = layer.attention.query_key_value(layer.input_layernorm(hidden))
         return fused.unflatten(-1, (-1, 3, head_dim)).unbind(-2)
