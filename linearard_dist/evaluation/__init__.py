@@ -1,1 +1,1 @@
-"""Did the model get better? Short text, long text and retrieval, for teacher and student side by side."""
+"""Is the model ready? Teacher and student are measured side by side, and gates judge the difference."""

@@ -4,24 +4,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.reader import validate
-from linearard_dist.data.tokens import Vocabulary
+from linearard_dist.data.sources import seen_from
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation import results
-from linearard_dist.evaluation.measure import Subject, measure, run_subjects
-from linearard_dist.evaluation.report import write_report
+from linearard_dist.evaluation.evaluator import Evaluator
+from linearard_dist.evaluation.material import gather_material
+from linearard_dist.evaluation.report import hand_over
+from linearard_dist.evaluation.subject import Machine, Subject, run_subjects
 from linearard_dist.evaluation.suite import size_suite
-from linearard_dist.evaluation.table import summary
-from linearard_dist.evaluation.text import held_out_text
 from linearard_dist.models import hub, rope
 from linearard_dist.models.spec import count_parameters, read_spec
-from linearard_dist.planning.memory import GIB
-from linearard_dist.planning.plan import USABLE_SHARE, Hardware
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.text_files import read_record
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,8 @@ def find_target(model: str, teacher: str | None, output: Path | None, trust_remo
             run_subjects(recipe, spec, run), spec.native_length, spec.target_length, run, RunFolder(output or run.path)
         )
     config = hub.read_config(model, trust_remote_code).get_text_config()
-    native = length = rope.native_length(config)
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic":
-        length = round(native * config.rope_parameters["factor"])
+    length = _stated_length(config)
+    native = min(rope.native_length(config), length)
     subjects = {}
     if teacher:
         native = min(rope.native_length(hub.read_config(teacher, trust_remote_code).get_text_config()), length)
@@ -69,39 +66,52 @@ def find_target(model: str, teacher: str | None, output: Path | None, trust_remo
     return Target(subjects, native, length, parent if is_export else None, RunFolder(output or f"runs/eval-{name}"))
 
 
-def local_machine() -> tuple[Hardware, torch.dtype, str]:
-    """(hardware, dtype, where to load a model). A model that is too large for one GPU is spread over all."""
-    hardware = Hardware.of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    return (
-        hardware,
-        torch.bfloat16 if hardware.bf16 else torch.float32,
-        "auto" if hardware.device_type == "cuda" else "cpu",
-    )
+def _stated_length(config: Any) -> int:
+    """A model may be scaled further than the length that it is meant for."""
+    scaling = getattr(config, "rope_parameters", None) or {}
+    length: int = rope.native_length(config)
+    if scaling.get("rope_type") == "dynamic":
+        return round(length * scaling["factor"])
+    states_target = config.max_position_embeddings > scaling.get("original_max_position_embeddings", length)
+    return min(length, config.max_position_embeddings) if states_target else length
 
 
-def evaluate(target: Target, overrides: Sequence[str], sources: Sequence[str], column: str | None) -> None:
-    run, main, output = target.run, target.main, target.output
-    wanted = run.read_recipe().eval.model_dump() if run else {}
-    settings = validate(Eval, wanted, overrides)
-    hardware, dtype, placement = local_machine()
-    config = hub.read_config(main.source, main.trust_remote_code)
+def evaluate(target: Target, overrides: Sequence[str], sources: Sequence[str], column: str | None) -> results.Results:
+    """With the settings of the run that made the model, if one did."""
+    if (run := target.run) is None:
+        return judge(target, validate(Eval, {}, overrides), sources, column)
+    recipe, began_in = run.read_recipe(), Path(read_record(run).directory or "")
+    wanted = recipe.eval.model_dump()
+    wanted |= {key: seen_from(began_in, wanted[key]) for key in ("qa", "task_folder") if wanted[key]}
+    return judge(target, validate(Eval, wanted, overrides), sources, column, reuse=[run.path], gib=recipe.memory.gib)
+
+
+def judge(
+    target: Target,
+    settings: Eval,
+    sources: Sequence[str] = (),
+    column: str | None = None,
+    *,
+    reuse: Sequence[Path] = (),
+    gib: float | None = None,
+) -> results.Results:
+    """Evaluate on this machine, within `gib` of each GPU, and write eval.json and the report.
+
+    Figures that the folders in `reuse` hold for the same model, suite and text, the teacher's above all, are kept.
+    """
+    run, main, machine = target.run, target.main, Machine.local(gib)
+    config = main.read_config()
     parameters = count_parameters(config, main.trust_remote_code)
-    suite = size_suite(settings, target.native_length, target.target_length, hardware.device_type, parameters)
+    suite = size_suite(settings, target.native_length, target.target_length, machine.device_type, parameters)
     if suite.long_len > target.target_length and not getattr(config.get_text_config(), "rope_parameters", None):
         raise InputError(f"lengths: this model has no RoPE, and takes at most {target.target_length:,} tokens")
-
     tokenizer = hub.load_tokenizer(main.source, main.trust_remote_code)
-    vocab_size = config.get_text_config().vocab_size
-    text = held_out_text(run, sources, column, tokenizer, vocab_size, suite.text_tokens)
-    suite = suite.fitted(len(text))
+    material = gather_material(settings, suite, tokenizer, config.get_text_config().vocab_size, run, sources, column)
 
-    output.create()
-    found, bos = results.new(suite, text), Vocabulary.of(tokenizer, vocab_size).bos
-    budget = hardware.gib * USABLE_SHARE * GIB * max(torch.cuda.device_count(), 1)
-    for name, subject in target.subjects.items():
-        print(f"Evaluating the {results.LABELS[name]}", flush=True)
-        records = measure(subject.load(dtype, placement), tokenizer, text, bos, suite, subject.window, budget)
-        results.add(found, name, records)
-    results.write(output.evaluation, found)
-    write_report([output.path], output.report)
-    print(summary(found), f"Report: {output.report}", sep="\n")
+    target.output.create()
+    subjects = {name: one for name, one in target.subjects.items() if name != "untrained" or settings.untrained}
+    evaluator = Evaluator(suite, material, settings.gates, machine)
+    found = evaluator.evaluate(subjects, target.output.path, reuse)
+    assert found
+    hand_over(target.output, found)
+    return found

@@ -1,5 +1,6 @@
 """The report's figures. They are drawn without pyplot, so no display and no global state are involved."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from linearard_dist.evaluation.results import LABELS
-from linearard_dist.evaluation.tasks import DEPTHS
+from linearard_dist.evaluation.suite import DEPTHS
 
 COLOURS = {"teacher": "#6b7280", "untrained": "#d97706", "trained": "#2563eb", "model": "#2563eb"}
 _TERMS = ("loss", "relation", "logit", "lm", "hidden")
+
+
+def _as_text(label: str) -> str:
+    """A name from the user is text, not mathematics."""
+    return label.replace("$", r"\$")
+
+
+def _tidy(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
 
 
 def _log_axis(axes: Any) -> None:
@@ -22,19 +33,19 @@ def _log_axis(axes: Any) -> None:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * axes.get_ylim()[0] else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
+    _tidy(axes)
 
 
 def loss_curves(metrics: list[dict[str, Any]]) -> Figure | None:
     """A panel per stage, since stages weigh different terms."""
+    metrics = [row for row in metrics if "loss" in row]
     stages = sorted({row["stage"] for row in metrics})
     if not stages:
         return None
     figure = Figure(figsize=(9, 3), layout="constrained")
     for stage, axes in zip(stages, figure.subplots(1, len(stages), squeeze=False)[0], strict=True):
         rows = [row for row in metrics if row["stage"] == stage]
-        names = [name for name in rows[-1] if name.rpartition("/")[2] in _TERMS]
+        names = [name for name in rows[-1] if name.rpartition("/")[2] in _TERMS and not name.startswith("eval/")]
         for name in names[1:] if len(names) == 2 else names:
             axes.plot(
                 *zip(*((row["step"], row[name]) for row in rows if name in row), strict=True), label=name, linewidth=1.2
@@ -43,6 +54,27 @@ def loss_curves(metrics: list[dict[str, Any]]) -> Figure | None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(frameon=False, fontsize="small")
         _log_axis(axes)
+    return figure
+
+
+def gate_curves(metrics: list[dict[str, Any]]) -> Figure | None:
+    """A panel for each gate that was measured during training, with a line for each corpus."""
+    panels: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for row in metrics:
+        for name in (name for name in row if name.startswith("eval/")):
+            gate, _, corpus = name.removeprefix("eval/").partition("/")
+            panels[gate][corpus].append((row["step"], row[name]))
+    if not panels:
+        return None
+    rows = math.ceil(len(panels) / 3)
+    figure = Figure(figsize=(9, 2.3 * rows), layout="constrained")
+    for place, (gate, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, 3, place, title=gate, xlabel="step")
+        lines = [axes.plot(*zip(*points, strict=True), marker="o", markersize=3)[0] for points in curves.values()]
+        if any(curves):
+            axes.legend(lines, list(map(_as_text, curves)), frameon=False, fontsize="x-small")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        _tidy(axes)
     return figure
 
 
@@ -55,7 +87,7 @@ def perplexity_by_position(curves: Sequence[tuple[str, dict[str, Any], str | Non
         if points := model["long"]["by_position"]:
             values = [point["perplexity"]["value"] for point in points]
             lines += axes.plot([point["end"] for point in points], values, marker="o", markersize=3, color=colour)
-            labels.append(label.replace("$", r"\$"))  # a name from the user is text, not mathematics
+            labels.append(_as_text(label))
     if not lines:
         return None
     axes.set(xlabel="position in the text", ylabel="perplexity")

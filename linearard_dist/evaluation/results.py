@@ -1,84 +1,71 @@
-"""eval.json: each model's records, the figures that summarise them, and the verdict."""
+"""eval.json on disk. None is ever lost: one that is replaced moves to `evaluations/`, where it can still be reused."""
 
-import dataclasses
+import contextlib
 import hashlib
 import json
-from collections import defaultdict
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from linearard_dist.config.evaluation import NEEDLE_TASKS
 from linearard_dist.errors import InputError
-from linearard_dist.evaluation import statistics
-from linearard_dist.evaluation.suite import Suite
-from linearard_dist.evaluation.verdict import judge
 from linearard_dist.runs import atomic
-from linearard_dist.runs.folder import FORMAT, check_format
+from linearard_dist.runs.folder import check_format
 
+FORMAT = 2
+NAME = "eval.json"
+EARLIER = "evaluations"
 LABELS = {"teacher": "teacher", "untrained": "untrained student", "trained": "trained student", "model": "model"}
+_ADDED_IN_2: dict[str, Any] = {"ready": None, "gates": [], "weights": None, "data": None}
+
+Results = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
-def new(suite: Suite, text: np.ndarray) -> dict[str, Any]:
-    settings = json.loads(json.dumps(dataclasses.asdict(suite)))
-    fingerprint = hashlib.sha256(text.tobytes()).hexdigest()
-    return {"format": FORMAT, "verdict": None, "suite": settings, "text": fingerprint, "models": {}}
-
-
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Results:
     try:
         found = json.loads(path.read_text(encoding="utf-8"))
-        check_format(found, path)
-        if not {"suite", "text", "models", "verdict"} <= found.keys():
-            raise KeyError
+        check_format(found, path, FORMAT)
+        parts = ({"short", "long", "retrieval", "records"} <= model.keys() for model in found["models"].values())
+        sound = {"suite", "text", "verdict"} <= found.keys() and all(parts)
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{path}: no evaluation there: run `linearard eval {path.parent}` first") from None
-    return found
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        sound = False
+    if not sound:
+        raise InputError(f"{path}: no evaluation there: run `linearard eval {path.parent}` first")
+    return found | {key: value for key, value in _ADDED_IN_2.items() if key not in found}
 
 
-def resume(path: Path, suite: Suite, text: np.ndarray) -> dict[str, Any]:
-    """What `path` holds if it was measured on the same suite and text, and else a fresh start."""
-    fresh = new(suite, text)
-    found = read(path) if path.exists() else fresh
-    return found if all(found[key] == fresh[key] for key in ("suite", "text")) else fresh
+def measured_in(folder: Path) -> Iterator[dict[str, Any]]:
+    """The figures of every model in every evaluation that the folder holds, and that can be read."""
+    for path in (folder / NAME, *sorted(folder.glob(f"{EARLIER}/*/{NAME}"))):
+        with contextlib.suppress(InputError):
+            yield from read(path)["models"].values()
 
 
-def write(path: Path, results: dict[str, Any]) -> None:
+def write(path: Path, results: Results) -> None:
+    try:
+        before = read(path)
+    except InputError:
+        before = None
+    if before is None or not _is_part(before, results):
+        set_aside(path)
     atomic.write_json(path, results)
 
 
-def add(results: dict[str, Any], name: str, records: list[dict[str, Any]]) -> None:
-    """Enter a model's records, and bring everything that is derived from them up to date."""
-    records = sorted(records, key=lambda r: (r["kind"], r.get("length", 0), r.get("task", ""), r["index"]))
-    models = results["models"]
-    models[name] = _summarise(records) | {"records": records}
-    if "teacher" in models and (best := models["teacher"]["short"]["accuracy"]["value"]):
-        for model in models.values():
-            model["short"]["share_of_teacher"] = 100 * model["short"]["accuracy"]["value"] / best
-    results["verdict"] = judge(results)
+def set_aside(path: Path) -> None:
+    """Copy a file that is about to be replaced, sound or not, to a folder that is named for its content."""
+    if path.exists():
+        content = path.read_bytes()
+        kept = path.parent / EARLIER / hashlib.sha256(content).hexdigest()[:12] / path.name
+        with atomic.replacing(kept) as draft:
+            draft.write_bytes(content)
+        log.info("The earlier %s is kept in %s", path.name, kept.parent)
 
 
-def _summarise(records: list[dict[str, Any]]) -> dict[str, Any]:
-    short, long, retrieval = ([r for r in records if r["kind"] == kind] for kind in ("short", "long", "retrieval"))
-    by_position = [
-        {"end": end, "perplexity": statistics.perplexity([record["losses"][n] for record in long])}
-        for n, end in enumerate(long[0]["ends"] if long else ())
-    ]
-    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for record in retrieval:
-        for group in (record["task"], *["needles"] * (record["task"] in NEEDLE_TASKS), "all"):
-            scores[str(record["length"])][group].append(record["score"])
-    return {
-        "short": {
-            "perplexity": statistics.perplexity([record["loss"] for record in short]),
-            "accuracy": statistics.mean([record["accuracy"] for record in short]),
-        },
-        "long": {"tail": by_position[-1]["perplexity"] if long else None, "by_position": by_position},
-        "retrieval": {
-            length: {group: statistics.percentage(values) for group, values in groups.items()}
-            for length, groups in scores.items()
-        },
-    }
+def _is_part(before: Results, now: Results) -> bool:
+    """Whether `now` says all that `before` did."""
+    keys = {model["key"] for model in now["models"].values()}
+    same_judgement = before["weights"] is None or json.dumps(before["gates"]) == json.dumps(now["gates"])
+    return same_judgement and all(model.get("key") in keys for model in before["models"].values())

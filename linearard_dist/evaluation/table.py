@@ -6,6 +6,7 @@ from typing import Any
 from linearard_dist.config.evaluation import TASKS
 from linearard_dist.evaluation.results import LABELS
 from linearard_dist.evaluation.statistics import Estimate
+from linearard_dist.runs import readiness
 
 Cell = tuple[str, str]  # a figure and its interval
 
@@ -36,9 +37,22 @@ def rows(results: dict[str, Any]) -> Iterator[tuple[str, list[Cell]]]:
             yield f"  {task.replace('_', ' ')}", [_cell(groups.get(task), 0) for groups in found]
 
 
+def _gate_lines(results: dict[str, Any]) -> Iterator[str]:
+    gates = readiness.rows(results["gates"])
+    table = [(gate.outcome, gate.label, gate.value, gate.interval, gate.samples, gate.limit) for gate in gates]
+    table.insert(0, ("", "gate", "value", "95% interval", "samples", "limit"))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield readiness.headline(results)
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    yield from (f"  {gate.label}: {gate.detail}" for gate in gates if gate.detail)
+    yield ""
+    yield from (f"{labels}: {advice}" for labels, advice in readiness.advice(results["gates"]))
+
+
 def summary(results: dict[str, Any]) -> str:
     """For the terminal."""
-    lines = [f"{'':<34}" + "".join(f"{LABELS[name]:>19}" for name in results["models"])]
+    lines = [*_gate_lines(results), ""] if results["gates"] else []
+    lines += [f"{'':<34}" + "".join(f"{LABELS[name]:>19}" for name in results["models"])]
     lines += [f"{label:<34}" + "".join(f"{figure:>19}" for figure, _ in cells) for label, cells in rows(results)]
     if verdict := results["verdict"]:
         lines += ["", f"Verdict: {verdict['outcome']}. {verdict['headline']}", *verdict["advice"]]

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from linearard_dist.config.evaluation import TASKS
+from linearard_dist.evaluation.suite import DEPTHS
 
-DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+NEEDLE_HEAD = "Secret codes are hidden in the text below. Remember them, because a question follows.\n"
 _ADJECTIVES = """amber ancient bitter brave broad calm clever cold crimson distant dusty eager faint fierce gentle
     golden hollow humble icy jolly keen lively lucky misty narrow noble pale proud quiet rapid rough rusty silent
     silver smooth steep swift tidy velvet wild""".split()  # noqa: SIM905
@@ -42,6 +43,35 @@ def score(reply: str, answers: Sequence[str]) -> float:
 
 def _listed(words: Sequence[str]) -> str:
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def draw_needles(rng: np.random.Generator, keys: int, values: int) -> tuple[list[str], list[str], list[str]]:
+    """The keys, `values` codes for each, and a sentence for each code."""
+    pairs = zip(rng.choice(_ADJECTIVES, keys, replace=False), rng.choice(_NOUNS, keys, replace=False), strict=True)
+    names = [f"{adjective}-{noun}" for adjective, noun in pairs]
+    codes = [str(1_000_000 + n) for n in rng.choice(9_000_000, keys * values, replace=False)]
+    facts = [f" One of the secret codes for {names[n // values]} is: {code}." for n, code in enumerate(codes)]
+    return names, codes, facts
+
+
+def needle_question(names: Sequence[str], several: bool) -> tuple[str, str]:
+    """The question, and the opening words of its answer."""
+    which, noun, verb = ("all the", "codes", "are") if several else ("the", "code", "is")
+    wanted = f"{which} secret {noun} for {_listed(names)}"
+    return f"\nWhat {verb} {wanted}?", f"According to the text, {wanted} {verb}:"
+
+
+def scatter(facts: Sequence[tuple[float, list[int]]], hay: np.ndarray, full_stop: int) -> list[int]:
+    """`hay` with each fact at its depth, moved to a sentence's end if one is near."""
+    tokens: list[int] = []
+    done = 0
+    for depth, fact in sorted(facts):
+        at = max(round(depth * len(hay)), done)
+        stops = np.flatnonzero(hay[at : at + min(64, len(hay) // 16, at)] == full_stop)
+        at += stops[0] + 1 if len(stops) else 0
+        tokens += hay[done:at].tolist() + fact
+        done = at
+    return tokens + hay[done:].tolist()
 
 
 class PromptMaker:
@@ -79,39 +109,22 @@ class PromptMaker:
     def _hide(
         self, head: str, facts: list[tuple[float, str]], tail: str, size: int, filler: np.ndarray, start: int
     ) -> list[int]:
-        """`head`, filler with each fact at its depth (moved to a sentence's end if one is near), and `tail`."""
         room = self._room(size, head, tail, *(fact for _, fact in facts))
         hay = np.take(filler, np.arange(start, start + room), mode="wrap")
-        tokens, done = self._opening + self._encode(head), 0
-        for depth, fact in sorted(facts):
-            at = max(round(depth * room), done)
-            stops = np.flatnonzero(hay[at : at + min(64, room // 16, at)] == self._full_stop)
-            at += stops[0] + 1 if len(stops) else 0
-            tokens += hay[done:at].tolist() + self._encode(fact)
-            done = at
-        return tokens + hay[done:].tolist() + self._encode(tail)
+        body = scatter([(depth, self._encode(fact)) for depth, fact in facts], hay, self._full_stop)
+        return self._opening + self._encode(head) + body + self._encode(tail)
 
     def _needles(
         self, rng: np.random.Generator, size: int, depth: float, *, keys: int, values: int, asked: int
     ) -> Prompt:
-        pairs = zip(rng.choice(_ADJECTIVES, keys, replace=False), rng.choice(_NOUNS, keys, replace=False), strict=True)
-        names = [f"{adjective}-{noun}" for adjective, noun in pairs]
-        numbers = [str(1_000_000 + n) for n in rng.choice(9_000_000, keys * values, replace=False)]
-        answers = numbers[: asked * values]
-        depths = rng.random(len(numbers))
+        names, codes, sentences = draw_needles(rng, keys, values)
+        answers = codes[: asked * values]
+        depths = rng.random(len(codes))
         if len(answers) == 1:
             depths[0] = depth
-        noun, verb = ("code", "is") if len(answers) == 1 else ("codes", "are")
-        which = "the" if len(answers) == 1 else "all the"
-        facts = [
-            (float(depths[n]), f" One of the secret codes for {names[n // values]} is: {number}.")
-            for n, number in enumerate(numbers)
-        ]
-        subject = _listed(names[:asked])
-        head = "Secret codes are hidden in the text below. Remember them, because a question follows.\n"
-        wanted = f"{which} secret {noun} for {subject}"
-        tail = f"\nWhat {verb} {wanted}? According to the text, {wanted} {verb}:"
-        tokens = self._hide(head, facts, tail, size, self._text, int(rng.integers(len(self._text))))
+        facts = list(zip(depths.tolist(), sentences, strict=True))
+        tail = " ".join(needle_question(names[:asked], len(answers) > 1))
+        tokens = self._hide(NEEDLE_HEAD, facts, tail, size, self._text, int(rng.integers(len(self._text))))
         return Prompt(tokens, answers, depth if len(answers) == 1 else None)
 
     def _variables(self, rng: np.random.Generator, size: int, _: float) -> Prompt:

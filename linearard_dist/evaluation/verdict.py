@@ -62,12 +62,12 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[tuple[int, s
 def _advice(trained: dict[str, Any], target: int, harmed: bool) -> list[str]:
     advice = [HARM_ADVICE] if harmed else []
     at_target = trained["retrieval"].get(str(target))
-    if at_target is None:
+    if at_target is None and not trained["measures"]["needles"]:
         advice.append(
             f"Retrieval at the target length of {target:,} was not measured, and perplexity does not show whether it "
             f"works. On a GPU, run: linearard eval RUN lengths={target}"
         )
-    elif "single" in at_target and (found := at_target["single"]["value"]) < WORKING_RETRIEVAL:
+    elif at_target and "single" in at_target and (found := at_target["single"]["value"]) < WORKING_RETRIEVAL:
         advice.append(
             f"The model does not yet work at {target:,} tokens: it finds {found:.0f}% of single needles. "
             + RETRIEVAL_ADVICE
@@ -78,9 +78,8 @@ def _advice(trained: dict[str, Any], target: int, harmed: bool) -> list[str]:
     return advice
 
 
-def judge(results: dict[str, Any]) -> dict[str, Any] | None:
+def judge(models: dict[str, Any], target: int) -> dict[str, Any] | None:
     """ "worse" if any measure clearly fell, else "better" if any clearly rose, else "unchanged"."""
-    models = results["models"]
     if not {"untrained", "trained"} <= models.keys():
         return None
     changes = _changes(models["untrained"], models["trained"])
@@ -91,5 +90,5 @@ def judge(results: dict[str, Any]) -> dict[str, Any] | None:
         outcome, headline = "better", f"Training made the student better: {'; '.join(gains)}."
     else:
         outcome, headline = "unchanged", "Training made no clear difference."
-    advice = _advice(models["trained"], results["suite"]["target_length"], harmed=bool(losses))
+    advice = _advice(models["trained"], target, harmed=bool(losses))
     return {"outcome": outcome, "headline": headline, "advice": advice}

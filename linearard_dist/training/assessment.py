@@ -1,70 +1,98 @@
-"""Evaluation inside a job, before and after training. Every rank takes a share of it."""
+"""Evaluation inside a job: before and after training on every rank, and a quick one in between."""
 
+import itertools
+import logging
 from typing import Any
 
-from linearard_dist.evaluation import results
-from linearard_dist.evaluation.measure import Subject, measure, run_subjects
-from linearard_dist.evaluation.report import write_report
+import torch
+
+from linearard_dist.evaluation.evaluator import Evaluator, Figures
+from linearard_dist.evaluation.gates.base import WORST_MARGIN
+from linearard_dist.evaluation.material import gather_material
+from linearard_dist.evaluation.report import hand_over
+from linearard_dist.evaluation.subject import Machine, run_subjects
 from linearard_dist.evaluation.suite import Suite, size_suite
-from linearard_dist.evaluation.table import summary
 from linearard_dist.models import hub
 from linearard_dist.parallel.peers import Peers
+from linearard_dist.planning.evaluation_memory import evaluation_bytes
 from linearard_dist.planning.plan import Plan
+from linearard_dist.runs import export
+from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.runs.text import load_vocabulary
 
-WEIGHT_SHARE = 0.6  # of a rank's budget, that the whole model may take if it is to be evaluated there
+log = logging.getLogger(__name__)
 
 
 def suite_for(plan: Plan) -> Suite | None:
-    """None if the job does not evaluate: by choice, or because no rank has room for the whole model."""
-    spec = plan.spec
-    if not plan.recipe.eval.enabled or spec.parameters * plan.dtype.itemsize > WEIGHT_SHARE * plan.budget:
+    """None if the job does not evaluate: by choice, or because no rank has room for it."""
+    spec, settings, device_type = plan.spec, plan.recipe.eval, plan.hardware.device_type
+    if not settings.enabled or evaluation_bytes(spec, settings, device_type, plan.dtype.itemsize) > plan.budget:
         return None
-    return size_suite(
-        plan.recipe.eval, spec.native_length, spec.target_length, plan.hardware.device_type, spec.parameters
-    )
+    return size_suite(settings, spec.native_length, spec.target_length, device_type, spec.parameters)
+
+
+class _Ranks:
+    """All ranks of the job, as the evaluator's team."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.rank, self.size = peers.rank, peers.launch.size
+        self._peers, self._calls = peers, itertools.count()
+
+    def share(self, value: Any) -> Any:
+        return self._peers.share(f"evaluation/{next(self._calls)}", value, "to plan the evaluation")
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._peers.gather(f"evaluation/{next(self._calls)}", value, "to evaluate")
 
 
 class Assessment:
     def __init__(self, plan: Plan, peers: Peers, run: RunFolder) -> None:
-        self._plan, self._peers, self._run, self._vocabulary = plan, peers, run, load_vocabulary(run)
-        self._subjects = run_subjects(plan.recipe, plan.spec, run)
-        self._text = run.load_held_out()
-        suite = suite_for(plan)
-        self._suite = suite.fitted(len(self._text)) if suite else None
+        recipe = plan.recipe
+        self._plan, self._peers, self._run = plan, peers, run
+        self._subjects = run_subjects(recipe, plan.spec, run)
+        if not recipe.eval.untrained:
+            del self._subjects["untrained"]
+        self._evaluator: Evaluator | None = None
+        self._quick_teacher: Figures | None = None
+        if suite := suite_for(plan):
+            tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
+            self._material = gather_material(recipe.eval, suite, tokenizer, plan.spec.vocab_size, run)
+            machine = Machine(plan.hardware.device_type, peers.launch.device, plan.dtype, plan.budget)
+            self._evaluator = Evaluator(suite, self._material, recipe.eval.gates, machine, _Ranks(peers))
 
     def before(self) -> None:
-        if self._suite:
-            self._measure_missing(self._suite, ("teacher", "untrained"))
+        if self._evaluator:
+            existing = {name: subject for name, subject in self._subjects.items() if name != "trained"}
+            self._evaluator.evaluate(existing, self._run.path, final=False)
+
+    def during(self, step: int) -> dict[str, float]:
+        """The gates of the checkpoint at `step`, on few samples. Rank 0 measures, and the other students wait."""
+        figures = self._quick(self._evaluator, step) if self._evaluator and self._peers.rank == 0 else {}
+        return self._peers.share(f"evaluation/step-{step}", figures, "to evaluate a checkpoint")
 
     def after(self) -> None:
-        if self._suite:
-            self._measure_missing(self._suite, ("trained",))
-        if self._peers.rank != 0:
-            return
-        if self._suite:
-            write_report([self._run.path], self._run.report)
-            print(summary(results.read(self._run.evaluation)), f"Report: {self._run.report}", sep="\n", flush=True)
-        elif self._plan.recipe.eval.enabled:
-            print(f"Not evaluated: the model is too large for one rank. Run `linearard eval {self._run.path}`")
+        if self._evaluator:
+            if found := self._evaluator.evaluate(self._subjects, self._run.path):
+                hand_over(self._run, found)
+        elif self._plan.recipe.eval.enabled and self._peers.rank == 0:
+            log.warning("Not evaluated: one rank has too little memory. Run `linearard eval %s`", self._run.path)
 
-    def _measure_missing(self, suite: Suite, names: tuple[str, ...]) -> None:
-        """Figures that an earlier start measured on the same suite and text are kept."""
-        peers, path = self._peers, self._run.evaluation
-        found: dict[str, Any] = results.resume(path, suite, self._text) if peers.rank == 0 else {"models": {}}
-        wanted = [name for name in names if name not in found["models"]]
-        for name in peers.share(f"evaluate/{names[0]}", wanted, "to plan the evaluation"):
-            if peers.rank == 0:
-                print(f"Evaluating the {results.LABELS[name]}", flush=True)
-            shares = peers.gather(f"evaluated/{name}", self._share_of(self._subjects[name], suite), "to evaluate")
-            if peers.rank == 0:
-                results.add(found, name, [record for share in shares for record in share])
-                results.write(path, found)
+    def _quick(self, full: Evaluator, step: int) -> dict[str, float]:
+        plan, device, teacher = self._plan, self._peers.launch.device, self._subjects["teacher"]
+        on_gpu = device.type == "cuda"
+        machine = full.machine._replace(budget=plan.budget - (torch.cuda.memory_allocated(device) if on_gpu else 0))
+        evaluator = Evaluator(full.suite.quick(), self._material, plan.recipe.eval.gates, machine)
 
-    def _share_of(self, subject: Subject, suite: Suite) -> list[dict[str, Any]]:
-        plan, launch = self._plan, self._peers.launch
-        tokenizer = hub.load_tokenizer(plan.recipe.model, plan.recipe.trust_remote_code)
-        model = subject.load(plan.dtype, launch.device)
-        share = slice(self._peers.rank, None, launch.size)
-        return measure(model, tokenizer, self._text, self._vocabulary.bos, suite, subject.window, plan.budget, share)
+        def load() -> Any:
+            return export.merged_model(plan.recipe, Checkpoint(self._run.checkpoint(step)), plan.dtype).to(device)
+
+        with torch.random.fork_rng([device] if on_gpu else []):  # training must not depend on being evaluated
+            if self._quick_teacher is None:
+                self._quick_teacher = evaluator.measure("teacher", evaluator.loader(teacher), teacher.window, None)
+            student = evaluator.measure("trained", load, None, self._quick_teacher)
+        gates = [gate for gate in evaluator.gates(student, self._quick_teacher) if gate["passed"] is not None]
+        figures = {"eval/score": min((gate["margin"] for gate in gates), default=WORST_MARGIN)}
+        for gate in gates:
+            corpus = f"/{gate['corpus']}" if gate["name"] == "short_accuracy" else ""
+            figures[f"eval/{gate['name']}{corpus}"] = gate["value"]
+        return figures

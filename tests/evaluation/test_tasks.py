@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from linearard_dist.config.schema import NEEDLE_TASKS, TASKS
+from linearard_dist.config.evaluation import NEEDLE_TASKS, TASKS
 from linearard_dist.evaluation import statistics
 from linearard_dist.evaluation.tasks import PromptMaker, TooShortError, score
 from tests.support import tiny
@@ -68,3 +68,12 @@ def test_intervals_match_textbook_values():
     assert statistics.mean([1, 2, 3, 4, 5]) == pytest.approx(
         {"value": 3, "low": 1.04, "high": 4.96, "samples": 5}, abs=0.01
     )
+
+
+def test_a_paired_ratio_is_as_certain_as_its_differences_and_counts_a_group_once():
+    below = np.random.default_rng(0).uniform(1, 100, 40).tolist()
+    assert statistics.ratio([2 * x for x in below], below) == {"value": 2, "low": 2, "high": 2, "samples": 40}
+    plain = statistics.mean([3, 4, 5, 8])
+    assert statistics.ratio([3, 4, 5, 8], [1] * 4) == pytest.approx(plain)
+    assert statistics.ratio([3, 4, 5, 8] * 9, [1] * 36, [0, 1, 2, 3] * 9) == pytest.approx(plain | {"samples": 36})
+    assert statistics.ratio([1, 2], [0, 0]) is None

@@ -1,0 +1,81 @@
+# Model-written prompts for the chat gates: a request, or the turns that lead up to one. Never train on them.
+- What is the capital of Portugal?
+- How many legs does a spider have?
+- Which planet is closest to the sun?
+- What is 12 times 11?
+- Name three primary colours.
+- Who wrote Pride and Prejudice?
+- At what temperature does water boil at sea level?
+- Which ocean lies between Africa and Australia?
+- Give me one synonym for "tired".
+- What is the opposite of "generous"?
+- What is the plural of "mouse"?
+- How many minutes are there in three hours?
+- Is a tomato a fruit? Answer in one sentence.
+- Which gas do plants take in from the air?
+- What language is spoken in Brazil?
+- Translate "good morning" into Spanish.
+- Translate "the window is open" into French.
+- What does the abbreviation CPU stand for?
+- Which month comes after September?
+- What is the chemical symbol for iron?
+- Hello! How are you today?
+- Thanks, that was all I needed.
+- Good night, talk to you tomorrow.
+- I passed my driving test this morning!
+- Can you keep a secret?
+- Tell me a short joke about penguins.
+- Suggest a name for a bakery that only sells rye bread.
+- Write a one-line slogan for a bicycle repair shop.
+- Write a haiku about the first frost.
+- Write two sentences about a lighthouse keeper who is afraid of the dark.
+- Write a birthday wish for a colleague, in under twenty words.
+- Write a short text message to say that I will be ten minutes late.
+- 'Correct the grammar: "She don''t have no time for they."'
+- 'Make this more polite: "Send me the file now."'
+- 'Put this in the past tense: "We walk to the station and buy two tickets."'
+- 'Is this review positive or negative? "The soup was cold and nobody apologised."'
+- 'Sort these numbers from low to high: 42, 7, 19, 3, 88.'
+- 'Which word does not belong: apple, pear, hammer, plum?'
+- 'List the names in this sentence: "Marta met Idris and Chen outside the library."'
+- 'Summarise in one sentence: "The council met on Tuesday to discuss the old bridge. Engineers said that repairs would cost more than a new one. A vote was put off until spring."'
+- 'Give this note a title: "From Monday the car park closes at eight, and permits must be shown at the gate."'
+- 'Turn this into JSON with the keys name and age: Noor is 34 years old.'
+- A train leaves at 9:15 and arrives at 11:45. How long is the journey?
+- I have 20 eggs and use 6 for a cake. How many are left?
+- A shirt costs 40 dollars and is 25% off. What is the new price?
+- If all ravens are birds and Otto is a raven, what follows?
+- Solve 3x + 5 = 20 for x.
+- Write a Python function that returns the larger of two numbers.
+- What does len([1, 2, 3]) return in Python?
+- Which shell command lists the files in a folder?
+- Write an SQL query that counts the rows of a table called orders.
+- What is the difference between a list and a tuple? Be brief.
+- Why is the sky blue? Keep it short.
+- Explain inflation to a ten-year-old in two sentences.
+- What does a compass do?
+- Why do we have leap years?
+- Give me one tip for sleeping better.
+- How do I boil an egg?
+- What should I pack for a rainy day hike? Name three things.
+- My laptop will not turn on. What should I check first?
+- What will the weather be in my town next Friday?
+- Can you order a pizza for me?
+- [{system: You answer in as few words as possible.}, {user: "Which is larger, a whale or an elephant?"}]
+- [{system: You are a friendly librarian.}, {user: Recommend one adventure novel.}]
+- [{system: You translate everything that the user says into German.}, {user: "Where is the railway station?"}]
+- [{system: Reply only with yes or no.}, {user: "Is seven a prime number?"}]
+- [{system: You are a patient maths tutor.}, {user: "What is half of three quarters?"}]
+- [{system: You work at the help desk of a shoe shop. Returns are accepted for 30 days.}, {user: "I bought boots two weeks ago. Can I still return them?"}]
+- [{system: You speak like a ship's captain.}, {user: Wish me luck for my exam.}]
+- [{system: "Label each message as billing, technical or other."}, {user: I was charged twice this month.}]
+- [{system: You are a careful programmer who answers with code only.}, {user: Reverse a string in JavaScript.}]
+- [{system: You rewrite text in plain English.}, {user: Passengers are requested to refrain from obstructing the doors.}]
+- [{user: My name is Tomas.}, {assistant: "Nice to meet you, Tomas."}, {user: "What is my name?"}]
+- [{user: "What is 6 plus 9?"}, {assistant: It is 15.}, {user: Now double it.}]
+- [{user: Name a country in South America.}, {assistant: Peru.}, {user: "What is its capital?"}]
+- [{user: I need an idea for dinner.}, {assistant: "How about a chicken curry?"}, {user: "I do not eat meat. Anything else?"}]
+- [{user: "Write a line about rain."}, {assistant: The rain tapped softly on the tin roof all night long.}, {user: Make it shorter.}]
+- [{user: "Who painted the Mona Lisa?"}, {assistant: Leonardo da Vinci.}, {user: "Where is it kept?"}, {assistant: "In the Louvre, in Paris."}, {user: Thank you!}]
+- [{system: You help to plan trips.}, {user: I have one day in Rome.}, {assistant: "Do you prefer ruins or museums?"}, {user: Ruins. Name just one.}]
+- [{system: You keep a shopping list.}, {user: Add milk and rice.}, {assistant: The list has milk and rice.}, {user: "Remove the milk and add lemons. What is on it now?"}]

@@ -1,0 +1,140 @@
+"""Reading and writing tokens through plain transformers, as a user would, in memory that is linear in the length."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+from linearard_dist.config.values import as_list
+from linearard_dist.errors import InputError
+from linearard_dist.ops.attention import FASTEST_FIRST
+from linearard_dist.ops.vocabulary import tile_rows
+from linearard_dist.planning.evaluation_memory import CHUNK_TOKENS, TokenBytes
+
+MAX_BATCH = 64
+BATCH_SHARE = 0.6  # of the memory that the weights leave
+BATCH_BYTES = {"cuda": 1 << 35, "cpu": 1 << 29}  # more gains no speed
+CUDNN_TOKENS = 512
+
+Tokens = Sequence[int] | np.ndarray
+T = TypeVar("T")
+
+
+class Reading(NamedTuple):
+    """For each scored token of a row. All are [scored], on the CPU."""
+
+    losses: Tensor
+    choices: Tensor  # what greedy decoding would have written there
+    hits: Tensor
+
+
+@contextlib.contextmanager
+def running(model: Any, budget: float) -> Iterator["Runner"]:
+    """cuDNN attention is the fastest on a prompt, but plans anew for each shape, which makes it slow on few tokens."""
+
+    def choose(_: Any, inputs: tuple[Tensor, ...]) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(inputs[0].shape[1] >= CUDNN_TOKENS)
+
+    hook = model.get_input_embeddings().register_forward_pre_hook(choose)
+    with torch.inference_mode(), sdpa_kernel(FASTEST_FIRST, set_priority=True), hook:
+        yield Runner(model, budget)
+
+
+class Runner:
+    def __init__(self, model: Any, budget: float) -> None:
+        self.model, self._head = model, model.get_output_embeddings()
+        self.ends = {token for token in as_list(model.generation_config.eos_token_id) if token is not None}
+        model.generation_config = transformers.GenerationConfig()  # the model's own may sample, or penalise repeats
+        config, kind = model.config.get_text_config(), "cuda" if model.device.type == "cuda" else "cpu"
+        self._bytes = TokenBytes.of(config, model.dtype.itemsize)
+        self._room = min((budget - model.get_memory_footprint()) * BATCH_SHARE, BATCH_BYTES[kind])
+        self._tile = tile_rows(config.vocab_size, kind)
+        # Versions of transformers differ in this name, and pass over an argument that they do not know.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._head_is_last = self._returns_head_output()
+        # A window takes a mask, and so do grouped heads in fp32 on a GPU. Some scalings need all positions at once.
+        masked = getattr(config, "sliding_window", None) or (kind == "cuda" and model.dtype == torch.float32)
+        scaling = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        self._chunk = CHUNK_TOKENS if masked and scaling not in ("dynamic", "longrope") else None
+
+    def batches(self, items: Sequence[T], length: int, after: int = 0) -> Iterator[Sequence[T]]:
+        """As many at a time as fit, for rows of `length` tokens that follow a prefix of `after`."""
+        row = length * (self._bytes.cache + self._bytes.working) + after * self._bytes.branch
+        size = min(max(int((self._room - after * self._bytes.cache) / row), 1), MAX_BATCH)
+        return (items[start : start + size] for start in range(0, len(items), size))
+
+    def prefill(self, tokens: Tokens) -> Any:
+        """The cache of a prefix, which any number of calls to `read` can share."""
+        if (cache := self._forward(self._tensor([tokens]), None, use_cache=True)[1]) is None:
+            raise InputError("this model keeps no cache for questions to share: set eval.needles=0 eval.questions=0")
+        return cache
+
+    def read(self, rows: Sequence[Tokens], starts: Sequence[int], prefix: Any = None) -> list[Reading]:
+        """How well the model predicts each row from its start, at least 1, to its end."""
+        tokens, cache = self._tensor(rows), copy.deepcopy(prefix)
+        if cache is not None and len(rows) > 1:
+            cache.reorder_cache(tokens.new_zeros(len(rows)))
+        hidden = self._forward(tokens, cache, use_cache=cache is not None)[0]
+        del cache
+        spans = [(n, start, len(row)) for n, (row, start) in enumerate(zip(rows, starts, strict=True))]
+        states = torch.cat([hidden[n, start - 1 : stop - 1] for n, start, stop in spans])
+        labels = torch.cat([tokens[n, start:stop] for n, start, stop in spans])
+        tiles = [self._score(*tile) for tile in zip(states.split(self._tile), labels.split(self._tile), strict=True)]
+        losses, choices = (torch.cat(column).cpu() for column in zip(*tiles, strict=True))
+        sizes = [stop - start for _, start, stop in spans]
+        return list(map(Reading, losses.split(sizes), choices.split(sizes), (choices == labels.cpu()).split(sizes)))
+
+    def write(self, prompts: Sequence[Tokens], count: int, ends: Sequence[int] = ()) -> list[list[int]]:
+        """Greedy replies of `count` tokens, or up to and with the first of `ends`."""
+        tokens = self._tensor([prompt[::-1] for prompt in prompts]).flip(1)
+        mask = self._tensor([np.ones(len(prompt)) for prompt in prompts]).flip(1)
+        options: dict[str, Any] = {"eos_token_id": list(ends), "pad_token_id": ends[0]} if ends else {}
+        if self._chunk and tokens.shape[1] > self._chunk:
+            options["prefill_chunk_size"] = self._chunk
+        written = self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
+        replies = written[:, tokens.shape[1] :].tolist()
+        return [reply[: next((n for n, token in enumerate(reply, 1) if token in ends), None)] for reply in replies]
+
+    def _tensor(self, rows: Sequence[Tokens]) -> Tensor:
+        """[rows, longest], with zeros after the shorter rows, where no earlier token sees them."""
+        padded = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        for n, row in enumerate(rows):
+            padded[n, : len(row)] = row
+        return torch.from_numpy(padded).to(self.model.device)
+
+    def _forward(self, tokens: Tensor, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
+        """The head's input, [batch, T, width], and the cache. The head itself is given only the last position."""
+        states = []
+
+        def divert(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            states.append(inputs[0])
+            return inputs[0][:, -1:]
+
+        chunks = tokens.split(self._chunk or tokens.shape[1], 1)
+        with self._head.register_forward_pre_hook(divert):
+            for chunk in chunks:
+                output = self.model(chunk, **{self._cache_name: cache}, use_cache=use_cache or len(chunks) > 1)
+                cache = next((value for value in output.values() if isinstance(value, transformers.Cache)), None)
+        return torch.cat(states, 1), cache
+
+    def _score(self, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if self._head_is_last:
+            logits = self._head(states)
+        else:  # a pass over one token, with `states` slipped in before the head, caps or scales them as it would
+            with self._head.register_forward_pre_hook(lambda *_: states[None]):
+                logits = self.model(self._tensor([[0]]), use_cache=False).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits.float(), labels.to(logits.device), reduction="none")
+        return losses, logits.argmax(-1)
+
+    def _returns_head_output(self) -> bool:
+        seen = []
+        with self._head.register_forward_hook(lambda _, __, output: seen.append(output.float().cpu().clone())):
+            logits = self.model(self._tensor([[0, 1]]), use_cache=False).logits
+        return torch.equal(seen[0], logits.float().cpu())

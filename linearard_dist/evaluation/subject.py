@@ -1,0 +1,66 @@
+"""A model to evaluate, and the machine that it runs on."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from linearard_dist.config.schema import Recipe
+from linearard_dist.hashing import digest
+from linearard_dist.models import hub
+from linearard_dist.models.fingerprint import weights_hash
+from linearard_dist.models.spec import ModelSpec
+from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.planning.plan import USABLE_SHARE
+from linearard_dist.runs.folder import RunFolder
+
+_NOT_BEHAVIOUR = ("_name_or_path", "transformers_version", "dtype")
+
+
+class Machine(NamedTuple):
+    device_type: str
+    placement: torch.device | str
+    dtype: torch.dtype
+    budget: float  # bytes, for the model and its batches
+
+    @classmethod
+    def local(cls, gib: float | None = None) -> "Machine":
+        """A model that is too large for one GPU is spread over all."""
+        hardware = Hardware.of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        usable = hardware.gib * USABLE_SHARE
+        return cls(
+            hardware.device_type,
+            "auto" if hardware.device_type == "cuda" else "cpu",
+            torch.bfloat16 if hardware.bf16 else torch.float32,
+            min(gib or usable, usable) * GIB * max(torch.cuda.device_count(), 1),
+        )
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: str
+    config: Any = None  # in place of its own
+    window: int | None = None  # the most tokens that it is shown at once: a teacher's native length
+    trust_remote_code: bool = False
+
+    def read_config(self) -> Any:
+        return self.config or hub.read_config(self.source, self.trust_remote_code)
+
+    def load(self, dtype: torch.dtype, device: torch.device | str) -> Any:
+        return hub.load_model(self.source, self.read_config(), dtype, self.trust_remote_code, device_map=device)
+
+    def fingerprint(self) -> str:
+        """Of the weights and the config that they are run under, wherever they lie."""
+        config = json.loads(self.read_config().to_json_string(use_diff=False))
+        behaviour = {key: value for key, value in config.items() if key not in _NOT_BEHAVIOUR}
+        return digest([weights_hash(self.source), behaviour, self.window])
+
+
+def run_subjects(recipe: Recipe, spec: ModelSpec, run: RunFolder) -> dict[str, Subject]:
+    trust = recipe.trust_remote_code
+    return {
+        "teacher": Subject(recipe.model, spec.base_config, spec.native_length, trust),
+        "untrained": Subject(recipe.model, spec.student_config, None, trust),
+        "trained": Subject(str(run.model), None, None, trust),
+    }

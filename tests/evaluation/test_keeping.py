@@ -1,0 +1,206 @@
+"""Evaluations of a run folder over time: the first release's figures, reuse, and nothing lost."""
+
+import json
+import shutil
+import types
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from linearard_dist.errors import InputError
+from linearard_dist.evaluation import command, results
+from linearard_dist.evaluation.evaluator import Evaluator
+from linearard_dist.evaluation.report import write_report
+from linearard_dist.models.spec import read_spec
+from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.planning.evaluation_memory import evaluation_bytes
+from linearard_dist.planning.plan import make_plan
+from linearard_dist.runs.card import write_card
+from linearard_dist.runs.folder import RunFolder
+from linearard_dist.training.assessment import Assessment, suite_for
+from tests.support import jobs
+
+RELEASE = jobs.ROOT / "tests/releases/format-1"
+ONE_RANK = types.SimpleNamespace(
+    rank=0,
+    launch=types.SimpleNamespace(size=1, device=torch.device("cpu")),
+    share=lambda _, value, __: value,
+    gather=lambda _, value, __: [value],
+)
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    def copy(name="qkv"):
+        run = RunFolder(shutil.copytree(RELEASE / name, tmp_path / name))
+        run.recipe.write_text(run.recipe.read_text().replace("/srv/format-1/base", str(RELEASE / "base")))
+        return run
+
+    shutil.copy(RELEASE / "text.jsonl", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    return copy
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The models that were really run."""
+    names, measure = [], Evaluator.measure
+    monkeypatch.setattr(Evaluator, "measure", lambda *given: names.append(given[1]) or measure(*given))
+    return names
+
+
+def evaluate(run, *overrides, data=()):
+    return command.evaluate(command.find_target(str(run.path), None, None, False), overrides, data, None)
+
+
+def plan_of(run, *overrides):
+    return make_plan(run.read_recipe(overrides), 1, Hardware("cpu", 8, False))
+
+
+def leaves(tree, path=()):
+    if not isinstance(tree, dict | list):
+        return {path: tree}
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {place: leaf for key, branch in branches for place, leaf in leaves(branch, (*path, key)).items()}
+
+
+def kept(run):
+    return [path.read_bytes() for path in run.path.glob("evaluations/*/eval.json")]
+
+
+@pytest.mark.parametrize("name", ["qkv", "lora"])
+def test_a_run_of_the_first_release_gets_that_releases_figures(released, name):
+    run = released(name)
+    before = run.evaluation.read_bytes()
+    write_report([run.path], run.path / "old.html")
+    assert "Training made" in (run.path / "old.html").read_text()
+
+    old, new = leaves(json.loads(before)), leaves(evaluate(run))
+    del old["format",]
+    for place, expected in old.items():
+        # That release took Student's t from a table with two decimals.
+        close = {"rel": 1e-3, "abs": 5e-3} if place[-1] in ("low", "high") else {"rel": 1e-5}
+        assert new[place] == (pytest.approx(expected, **close) if isinstance(expected, float) else expected), place
+    assert kept(run) == [before]
+
+
+def test_no_evaluation_is_lost_to_a_later_one_and_none_is_made_twice(released, measured):
+    run = released()
+    evaluate(run)
+    own = run.evaluation.read_bytes()
+    evaluate(run, "lengths=512", "samples=3")
+    special = run.evaluation.read_bytes()
+    assert len(measured) == 6
+
+    job = Assessment(plan_of(run), ONE_RANK, run)
+    job.before()
+    assert run.evaluation.read_bytes() == special
+    job.after()
+    assert (run.evaluation.read_bytes(), special in kept(run)) == (own, True)
+
+    assert evaluate(run, "gates.short_accuracy=1")["gates"][0]["limit"] == 1
+    assert (own in kept(run), len(measured)) == (True, 6)
+
+
+def test_figures_follow_the_weights_and_the_text_and_never_the_name(released, measured):
+    run, other = released(), released("lora")
+    first = evaluate(run, "untrained=false")
+    shutil.copy(other.model / "model.safetensors", run.model)
+    second = evaluate(run, "untrained=false")
+    assert measured == ["teacher", "trained", "trained"]
+    assert first["weights"] != second["weights"]
+    assert second["weights"] in (run.model / "README.md").read_text()
+
+    target = command.find_target(str(other.path), None, None, False)
+    command.judge(target, run.read_recipe(("eval.untrained=false",)).eval, reuse=[run.path])
+    assert len(measured) == 3
+
+    found = evaluate(run, "untrained=false", data=["more=text.jsonl"])
+    assert measured[3:] == ["teacher", "trained"]
+    assert [gate["corpus"] for gate in found["gates"][:4]] == ["more", "source", "builtin:pydoc", "builtin:stdlib"]
+
+
+@pytest.mark.parametrize("content", ["{", "[]", '{"format": 2, "suite": 0, "text": 0, "verdict": 0, "models": [1]}'])
+def test_a_damaged_evaluation_is_set_aside(released, content):
+    run = released("qkv-cut")
+    run.evaluation.write_text(content)
+    Assessment(plan_of(run, "eval.untrained=false"), ONE_RANK, run).before()
+    found = results.read(run.evaluation)
+    assert (kept(run), list(found["models"]), found["ready"]) == ([content.encode()], ["teacher"], None)
+    assert {gate["passed"] for gate in found["gates"]} == {None}
+
+
+def test_bad_questions_stop_a_job_before_it_trains(released):
+    run = released("qkv-cut")
+    with pytest.raises(InputError, match=r"eval\.qa: text\.jsonl, line 1"):
+        Assessment(plan_of(run, "eval.qa=text.jsonl"), ONE_RANK, run)
+
+
+def test_built_in_text_that_was_trained_on_is_no_gate(released):
+    run = released()
+    run.recipe.write_text(run.recipe.read_text().replace("[text.jsonl]", "[text.jsonl, 'builtin:pydoc']"))
+    assert [corpus["name"] for corpus in evaluate(run)["data"]["corpora"]] == ["source", "builtin:stdlib"]
+
+
+def test_a_run_that_kept_no_held_out_text_is_evaluated_on_text_it_never_saw(released, tmp_path, caplog):
+    run = released()
+    following = results.read(run.evaluation)["text"]
+    np.save(run.held_out, np.empty(0, np.int32))
+
+    def text_used(model):
+        target = command.find_target(str(model), None, tmp_path / "out", False)
+        return command.evaluate(target, ["untrained=false"], [], None)["text"]
+
+    assert text_used(run.path) == text_used(run.model) == following
+    source = tmp_path / "text.jsonl"
+    source.write_text("".join(reversed(source.read_text().splitlines(keepends=True))))
+    assert text_used(run.path) != following
+    assert "has no held-out text, so Python's manual is used" in caplog.text
+
+
+def test_a_checkpoint_is_scored_as_its_export_is_and_training_does_not_notice(released, measured):
+    run = released("lora")
+    before, plan = jobs.snapshot(run.path), plan_of(run)
+    job = Assessment(plan, ONE_RANK, run)
+    state = torch.get_rng_state()
+    figures = job.during(16)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (job.during(16), measured) == (figures, ["teacher", "trained", "trained"])
+    assert jobs.snapshot(run.path) == before
+
+    found = evaluate(run, f"seed={suite_for(plan).quick().seed}")
+    gates = [gate for gate in found["gates"] if gate["passed"] is not None]
+    assert list(figures.values()) == pytest.approx([min(g["margin"] for g in gates), *(g["value"] for g in gates)])
+    assert {"eval/score", "eval/tail_perplexity"} < figures.keys()
+
+    with run.metrics.open("a") as file:
+        file.write(json.dumps({"step": 16, "stage": 1, **figures}) + "\n")
+    assert "Gates during training" not in run.report.read_text()
+    write_report([run.path], run.report)
+    assert "Gates during training" in run.report.read_text()
+
+
+def test_a_job_leaves_out_an_evaluation_that_would_not_fit(released):
+    run = released()
+    plan = plan_of(run, "eval.lengths=128k")
+    needed = evaluation_bytes(plan.spec, plan.recipe.eval, "cpu", 4)
+    assert needed > 131072 * 2 * 2 * 8 * 4  # the cache alone
+    fitting = [suite_for(plan_of(run, "eval.lengths=128k", f"memory.gib={x * needed / 2**30}")) for x in (0.99, 1.01)]
+    assert [suite is not None for suite in fitting] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["<img src=x>", "a: [b](c) |\n---\n`d`"])
+def test_names_stay_text_in_the_card(released, tmp_path, name):
+    run = released()
+    shutil.copy("text.jsonl", f"{name}.jsonl")
+    found, recipe = evaluate(run, "untrained=false", data=[f"{name}.jsonl"]), run.read_recipe()
+    write_card(tmp_path, recipe.model_copy(update={"model": name}), read_spec(recipe), 16, found)
+    _, header, body = (tmp_path / "README.md").read_text().split("---\n", 2)
+    assert yaml.safe_load(header).keys() == {"library_name", "tags"}
+    shown = {"<img src=x>": "&lt;img src=x&gt;"}.get(name, r"a: \[b\](c) \| --- \`d\`")
+    assert body.startswith(f"# {shown}, extended to 256 tokens\n")
+    assert f"| short_accuracy on {shown}.jsonl |" in body
+    assert ("<img" not in body, "--max-model-len 256" in body, str(RELEASE) not in body) == (True, True, True)
