@@ -39,7 +39,7 @@ def without_nulls(value: Any) -> Any:
 
 def _message(turn: Any, where: str) -> dict[str, Any]:
     role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str):
+    if not isinstance(role, str) or not role.strip():
         raise InputError(f"{where}: a turn needs a role and a content, and this is {printable(str(turn)[:60])}")
     role, content = role.strip().lower(), _text(turn.get("content", turn.get("value", "")), where)
     message = {key: value for key, value in turn.items() if key not in (*_ROLE_KEYS, *TEXT_KEYS, "tool_calls")}

@@ -21,6 +21,9 @@ def read_csv(path: Path, data: Reading) -> Iterator[Document | Skipped]:
     with open_text(path, data.encoding) as file:
         lines = lines_of(file, path)
         head = list(itertools.islice(lines, HEADER_LINES))
+        if len(head) < HEADER_LINES and not "".join(head).strip():
+            yield Skipped("empty files", str(path))
+            return
         above, separator, name = _find_header(head, path, data.column)
         records = _records(itertools.chain(head[above:], lines), above + 1, separator, path)
         yield from from_rows(_rows(records, name, separator), data.column)
@@ -41,7 +44,7 @@ def _find_header(lines: list[str], path: Path, column: str | None) -> tuple[int,
                 return index, separator if len(cells) > 1 else _NO_SEPARATOR, names[0]
     first = next((line.strip()[:120] for line in lines if line.strip()), "")
     raise InputError(
-        f"{path}: no column '{column or 'text'}': none of the first {HEADER_LINES} lines is a header with a column "
+        f"{path}: no column to read: none of the first {HEADER_LINES} lines is a header with a column "
         f"'{column or 'text'}'. Add a header, or set data.column. The file begins: {printable(first)}"
     )
 
@@ -51,7 +54,7 @@ def _is_data(rows: list[list[str]], index: int, place: int) -> bool:
     row = rows[index]
     if len(row) < 2 or not any(len(above) == len(row) and all(above[1:]) for above in rows[:index]):
         return False
-    recurs = any(below != row and below[place : place + 1] == [row[place]] for below in rows[index + 1 :])
+    recurs = any(other != row and other[place : place + 1] == [row[place]] for other in rows)
     return recurs or any(cell.strip().isdecimal() or len(cell.split()) > 4 for cell in row)
 
 

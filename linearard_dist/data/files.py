@@ -18,6 +18,7 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_RUN_FILES = (("run.json", "recipe.yaml"), ("run.json", ".lock"), ("job.json", ".lock"))
 _SHARD = re.compile(r"(\w+)-\d+-of-\d+")
 
 
@@ -32,7 +33,8 @@ def matches(source: str) -> list[Path]:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return [path]
     found = sorted(map(Path, glob.glob(source, recursive=True)))  # noqa: PTH207
-    found = [match for match in found if not any(_is_run(folder) for folder in _wild_parts(match, path))]
+    runs = set(filter(_is_run, {folder for match in found for folder in (match, *match.parents)} - set(path.parents)))
+    found = [match for match in found if runs.isdisjoint((match, *match.parents))]
     return [match for match in found if not _NOT_DATA.fullmatch(match.name)] or found
 
 
@@ -63,12 +65,7 @@ def _is_saved_dict(folder: Path) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / "run.json").exists() and any((folder / name).exists() for name in ("recipe.yaml", ".lock"))
-
-
-def _wild_parts(match: Path, pattern: Path) -> list[Path]:
-    """The match and its parents, except those that the pattern spells out."""
-    return [path for path in (match, *match.parents) if path not in pattern.parents]
+    return any(all(os.path.exists(folder / name) for name in names) for names in _RUN_FILES)  # noqa: PTH110
 
 
 def _walk(path: Path, split: str, seen: set[Path]) -> Iterator[Path]:

@@ -15,6 +15,7 @@ SCORE_MASKS = ("completion_mask", "assistant_masks")
 COMPANIONS = ("attention_mask", "labels", *SCORE_MASKS, "prompt", "system", "tools")
 IGNORED_LABEL = -100
 PATIENCE = 100  # rows without the column, before a file counts as having none
+_LACKING = "rows without the column"
 
 
 def fold(name: object) -> str:
@@ -41,28 +42,32 @@ def no_column(names: Iterable[object], column: str | None, where: str) -> InputE
 def from_rows(rows: Iterable[tuple[Any, str]], column: str | None) -> Iterator[Document | Skipped]:
     """`rows` are (row, where) pairs. The column of the first document is preferred in the rest."""
     settled: tuple[str, ...] = ()
-    refusals: list[InputError] = []
+    lacking: list[Skipped] = []
+    refusal = None
     for row, where in rows:
         if not isinstance(row, dict):
             yield _document(row, {}, "the record", where)
         elif all(map(_is_blank, row.values())):
             yield Skipped("blank rows", where)
         else:
-            only = tuple(row) if len(row) == 1 and not (column or settled or refusals) else ()
+            is_sole = len(row) == 1 and not (column or settled or lacking)
+            only = [name for name in row if is_sole and isinstance(row[name], str | list)]
             cells = [(name, _cell(row, name, where)) for name in (*settled, *sought(column), *only)]
             cells = [(name, cell) for name, cell in cells if cell is not ...]
             if cells:
                 name, cell = next((found for found in cells if found[1] is not None), cells[0])
                 settled = settled or (name,)
-                yield _document(cell, row, name, where)
-                continue
-            if not settled:
-                refusals.append(no_column(_paths(row), column, where))
-                if len(refusals) == PATIENCE:
+                yield from (*lacking, _document(cell, row, name, where))
+                lacking.clear()
+            elif settled:
+                yield Skipped(_LACKING, where)
+            else:
+                refusal = refusal or no_column(_paths(row), column, where)
+                lacking.append(Skipped(_LACKING, where))
+                if len(lacking) == PATIENCE:
                     break
-            yield Skipped("rows without the column", where)
-    if refusals and not settled:
-        raise refusals[0]
+    if refusal and not settled:
+        raise refusal
 
 
 def _is_blank(value: Any) -> bool:

@@ -74,9 +74,10 @@ class Sampler:
     def sample(self, index: int, part: Part, skipped: bool) -> Sample:
         window = slice(self._starts[index], self._starts[index] + part.seq_len)
         tokens, starts = self._tokens[window].astype(np.int64), self.starts(index, part)
-        if self._vocabulary.bos is not None and not self._corpora:
-            tokens[0] = self._vocabulary.bos
         weights = (self._marks[window] & UNSCORED == 0).astype(np.float32)
+        bos = None if self._corpora else self._vocabulary.bos
+        if bos is not None and (weights[1] or tokens[1] != bos):  # a chat's template may have written it
+            tokens[0] = bos
         weights[list(starts[1:])] = 0  # nothing leads up to them
         answers = np.zeros(part.seq_len, bool) if part.drills else None
         rng = np.random.default_rng([self._seed, 1, index])

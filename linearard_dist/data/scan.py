@@ -1,5 +1,6 @@
 """Going through a corpus, as often as it takes, and dividing it between training and evaluation."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from linearard_dist.data.documents import Document, Skipped
 from linearard_dist.data.sources import Skips, on_hub, shards, validation_sources
 
 HUB_SCAN_CHARS = 1 << 28
+JOINED_BLOCKS = 256  # of a huge document, only so many are in memory at once
 SPREAD = 16  # a limited scan reads from at least this many files
 
 
@@ -83,7 +85,8 @@ class Division:
             yield from self._validation.documents()
             return
         held = filter(self._is_held_out, blocks_of(self.source.documents()))
-        yield from (text for text, _ in rejoin(held))
+        for _, neighbours in itertools.groupby(held, lambda block: (block.number, block.place // JOINED_BLOCKS)):
+            yield from (text for text, _ in rejoin(neighbours))
 
     def training(self, banned: set[int], phase: progress.Phase) -> Iterator[Block]:
         is_held_out = self._is_held_out  # its own scan comes first, so that this one's skips are the last

@@ -11,7 +11,11 @@ from linearard_dist.data.documents import Chat, Messages
 from linearard_dist.errors import InputError, first_line
 
 TODAY = datetime.datetime(2024, 7, 26)  # for templates that write the date, which must not change on a resume
+_FIELDS = "".join(f"|replace('%{code}', '{TODAY:%{code}}')" for code in ("-d", "-m", *"aAbBdeFHIjmMpSTyY"))
+# transformers passes no functions to a template, so a macro takes the place of its clock.
+_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FIELDS + " }}{% endmacro %}\n"
 _STAND_IN = "7c1f09e4reply5b2d"
+_REPLY = {"role": "assistant", "content": _STAND_IN}
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +45,7 @@ class Template:
         The whole chat with a stand-in for this one reply does: the two texts agree before it and after it.
         """
         earlier, later = chat.messages[:at], chat.messages[at + 1 :]
-        probe = self._write([*earlier, {"role": "assistant", "content": _STAND_IN}, *later], chat, where)
+        probe = self._write([*earlier, _REPLY, *later], chat, where)
         before, found, after = probe.partition(_STAND_IN)
         if not found:
             raise InputError(f"{where}: the model's chat template leaves out the reply in turn {at + 1}")
@@ -50,15 +54,17 @@ class Template:
             prompt = self._write(earlier, chat, where, prompt=True)
             if len(prompt) < start and text.startswith(prompt) and prompt != self._write(earlier, chat, where):
                 start = len(prompt)
-        end = self._end_of_turn.match(text, stop)
-        return start, end.end() if end else stop
+        if token := self._end_of_turn.match(text, stop):
+            return start, token.end()
+        ending = self._write([*earlier, _REPLY], chat, where).partition(_STAND_IN)[2].rstrip()  # in plain words
+        return start, stop + _agreement(ending, text[stop:])
 
     def _write(self, messages: Messages, chat: Chat, where: str, prompt: bool = False) -> str:
-        dates = {"date_string": TODAY.strftime("%d %b %Y"), "strftime_now": TODAY.strftime}
+        options = {"tools": chat.tools, "add_generation_prompt": prompt, "date_string": f"{TODAY:%d %b %Y}"}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=chat.tools, add_generation_prompt=prompt, tokenize=False, **dates
-            )
+            template = self._tokenizer.get_chat_template(tools=chat.tools)
+            template = _CLOCK + template if "strftime_now" in template else template
+            return self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             reason = printable(first_line(error))
             raise InputError(f"{where}: the model's chat template refuses this chat ({reason})") from None

@@ -9,7 +9,7 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.data.corpora import evaluation_only
 from linearard_dist.data.held_out import HeldOut
 from linearard_dist.data.samples import Sampler
-from linearard_dist.data.sources import all_sources, is_local, local_files, relocated
+from linearard_dist.data.sources import BUILT_IN, all_sources, local_files, relocated
 from linearard_dist.data.tokens import Vocabulary, check_held_out
 from linearard_dist.errors import InputError
 from linearard_dist.runs.folder import RunFolder
@@ -63,7 +63,7 @@ def load_held_out(run: RunFolder, tokenizer: Any, vocab_size: int, wanted: int) 
 def _resumed(run: RunFolder, recipe: Recipe, tokenizer: Any, vocab_size: int, held_out_tokens: int) -> Text:
     record = _record_for(run, recipe)
     grows = record.legs[-1].stages < len(recipe.stages)
-    cannot_change = recipe.data == record.data and not any(map(is_local, all_sources(recipe.data)))
+    cannot_change = recipe.data == record.data and set(all_sources(recipe.data)) <= {*record.revisions, *BUILT_IN}
     needs_no_reading = cannot_change and not grows and held_out_tokens <= record.held_out_asked
     if needs_no_reading and record.vocabulary and (own := _own_text(run, record, record.vocabulary)):
         return own

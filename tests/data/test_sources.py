@@ -67,7 +67,7 @@ def test_every_way_to_save_a_table_reads_the_same(tmp_path_factory, rows, layout
 
 
 def test_columnar_files_and_datasets(tmp_path):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     table = pyarrow.table({"id": range(5), "Text": [TEXTS[0], None, TEXTS[1], "", TEXTS[2]]})
     (tmp_path / "hub").mkdir()
