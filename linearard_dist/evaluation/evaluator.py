@@ -25,7 +25,7 @@ from linearard_dist.evaluation.suite import Suite
 from linearard_dist.hashing import digest
 from linearard_dist.models.fingerprint import weights_hash
 
-REVISION = 1  # of the measures. Raise it with any change to what they would give, or old figures are reused
+REVISION = 2  # of the measures. Raise it with any change to what they would give, or old figures are reused
 
 Figures = dict[str, Any]  # one model's
 
@@ -107,8 +107,9 @@ class Evaluator:
         replies = team.share(teacher["measures"]["chat"] if teacher and team.rank == 0 else [])
         with progress.phase(f"Evaluating the {results.LABELS[name]}") as phase:
             records, seconds = self._share_of(load, window, replies, phase)
-            gc.collect()
-            torch.cuda.empty_cache()
+            if self.machine.device_type == "cuda":
+                gc.collect()
+                torch.cuda.empty_cache()
             shares = team.gather(records)
         merged = {kind: list(itertools.chain.from_iterable(share[kind] for share in shares)) for kind in records}
         return survey.summarise(merged.pop("survey")) | {

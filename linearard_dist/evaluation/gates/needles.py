@@ -20,13 +20,13 @@ LEAD_IN = 3  # tokens that may come before the code
 SINGLE = Rule(
     "single",
     "% found",
-    "The model misses a fact in a long text. Practise retrieval across skipped positions, and add a stage at the "
-    "target length. If it misses the start of the text, scale further than the target.",
+    "The model misses a fact in a long text. Train with drills and skip, and add a stage at the target length. "
+    "If it misses the start of the text, set rope.factor higher than rope.target_length needs.",
 )
 MULTI_KEY = Rule(
     "multi_key",
     "× the teacher's score",
-    "The model confuses similar facts in a long text. Give retrieval practice more weight or more steps.",
+    "The model confuses similar facts in a long text. Give the drills more weight or more steps.",
 )
 
 
@@ -76,8 +76,10 @@ def _replies(trial: Trial, prefix: Any, after: int, questions: list[list[int]], 
     its first other token, so a reply seldom takes a second.
     """
     runner, template, decode = trial.runner, trial.material.template, trial.material.tokenizer.decode
-    written: list[list[int]] = [[] for _ in codes]
-    drafts = {n: template.encode_within(f" {code}") for n, code in enumerate(codes)}
+    answers = [template.encode_within(f" {code}") for code in codes]
+    # A space that is a token of its own calls for a number. Without it, chat models start to quote the whole sentence.
+    written = [[] if decode(answer[:1]).strip() else answer[:1] for answer in answers]
+    drafts = {n: answer[len(written[n]) :] for n, answer in enumerate(answers)}
     while drafts:
         rows = {n: questions[n] + written[n] + draft for n, draft in drafts.items()}
         for batch in runner.batches(list(rows), max(map(len, rows.values())), after):

@@ -18,7 +18,7 @@ RULE = Rule(
     "qa",
     "× the teacher's loss",
     "The model answers questions worse than the teacher. Train on text with questions and answers at up to the "
-    "native length, with the logit loss, or give retrieval practice less weight.",
+    "native length, with the logit loss, or give the drills less weight.",
     ceiling=True,
 )
 
