@@ -23,7 +23,7 @@ from linearard_dist.evaluation.suite import Suite
 from linearard_dist.launchers import local
 from linearard_dist.models import hub
 from linearard_dist.models.spec import read_spec
-from linearard_dist.planning.memory import GIB
+from linearard_dist.parallel.hardware import GIB
 from linearard_dist.runs import atomic
 from linearard_dist.runs.folder import RunFolder
 

@@ -21,7 +21,7 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.data.tokens import Vocabulary
 from linearard_dist.models import tuning
-from linearard_dist.planning.memory import GIB
+from linearard_dist.parallel.hardware import GIB
 from linearard_dist.planning.plan import Hardware, Plan, make_plan
 from linearard_dist.planning.schedule import steps
 from linearard_dist.training import engine

@@ -4,11 +4,22 @@ import importlib
 
 TYPE_CHECKING = False  # `typing` is not imported before `__main__` has made the path safe
 if TYPE_CHECKING:
-    from linearard_dist.api import Run, evaluate, export, plan, train
+    from linearard_dist.api import Run, evaluate, export, extend, plan, train
     from linearard_dist.errors import InputError, JobError
     from linearard_dist.ops.kl import attention_kl, relation_kl
 
-__all__ = ["InputError", "JobError", "Run", "attention_kl", "evaluate", "export", "plan", "relation_kl", "train"]
+__all__ = [
+    "InputError",
+    "JobError",
+    "Run",
+    "attention_kl",
+    "evaluate",
+    "export",
+    "extend",
+    "plan",
+    "relation_kl",
+    "train",
+]
 __version__ = "0.2.0"
 
 _MODULES = {"InputError": "errors", "JobError": "errors", "attention_kl": "ops.kl", "relation_kl": "ops.kl"}

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from linearard_dist import logs
 from linearard_dist.config.schema import Eval, Recipe
 from linearard_dist.runs.folder import RunFolder
 
@@ -16,23 +18,48 @@ TargetWords = tuple[str, str | None, Path | None, bool]  # the arguments of `fin
 log = logging.getLogger(__name__)
 
 
-def plan(recipe: Recipe, gpus: int | None, gpu_gib: float) -> dict[str, Any]:
+def plan(asked: Recipe, gpus: int | None, gpu_gib: float) -> dict[str, Any]:
+    from linearard_dist.data.checks import check_data
+    from linearard_dist.models import hub
     from linearard_dist.models.spec import read_spec
     from linearard_dist.parallel import layout
     from linearard_dist.parallel.hardware import Hardware
     from linearard_dist.planning import describe, proposal
     from linearard_dist.planning.plan import make_plan
+    from linearard_dist.training.settling import foresee
 
-    RunFolder(recipe.output)
-    hardware, spec = Hardware("cuda", gpu_gib, bf16=True), read_spec(recipe)
+    hardware = Hardware("cuda", gpu_gib, bf16=True)
+    recipe, pending = foresee(asked, hardware)
+    spec = read_spec(recipe)
     if gpus:
         layout.check_size(gpus)
         found = proposal.propose(recipe, gpus, hardware, spec)
-        log.info("Proposed for %d GPUs of %g GiB:\n", gpus, gpu_gib)
     else:
         found = make_plan(recipe, layout.wanted_size(recipe.parallel, 1), hardware, spec)
+    check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), spec.vocab_size)
+    if gpus:
+        log.info("Proposed for %d GPUs of %g GiB:\n", gpus, gpu_gib)
     log.info("%s", describe.details(found))
+    if asked.is_open:
+        log.info("\n%s", describe.choices(found, asked))
+    if not asked.stages and not RunFolder(asked.output).has_progress():
+        log.info("The weights settle the rest at the start: %s.", ", ".join(["the learning rates", *pending]))
     return describe.figures(found)
+
+
+def preview(asked: Recipe, as_json: bool) -> None:
+    import torch
+
+    from linearard_dist.parallel.hardware import Hardware
+    from linearard_dist.runs.preview import preview as lines
+    from linearard_dist.training.settling import foresee
+
+    recipe, pending = foresee(asked, Hardware.of(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+    if pending:
+        log.warning("The teacher writes %s at the start, so their samples are empty here", ", ".join(pending))
+    for line in lines(recipe, as_json, pending):
+        if not logs.write(sys.stdout, f"{line}\n"):
+            return
 
 
 def _target(words: TargetWords) -> "Target":

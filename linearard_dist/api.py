@@ -6,11 +6,13 @@ the console, or to the `linearard_dist` logger if the program has set that up.
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from linearard_dist import logs
+from linearard_dist.config.names import name_corpora
 from linearard_dist.config.reader import load_recipe, validate
 from linearard_dist.config.schema import Eval
 from linearard_dist.errors import InputError
@@ -83,6 +85,35 @@ def train(recipe: RecipeSource, *overrides: str) -> Run:
     loaded = load_recipe(recipe, overrides)
     local.train(loaded)
     return Run(loaded.output)
+
+
+def extend(
+    model: Location,
+    *overrides: str,
+    to: int | str,
+    data: Location | Sequence[Location] = (),
+    tokens: int | str | None = None,
+    output: Location | None = None,
+) -> Run:
+    """Take a model to `to` tokens with the automatic recipe, or resume that.
+
+    Args:
+        model: a Hub id or a Hugging Face folder.
+        overrides: further keys of the recipe, such as "seed=1".
+        data: corpora of equal weight, each as "[NAME=]SOURCE".
+        tokens: how many to train on at most. The default is "4M".
+        output: the run folder. The default is runs/MODEL-LENGTH.
+    """
+    name = re.sub(r"[^\w.-]+", "-", f"{Path(model).resolve().name}-{to}")
+    tree = {
+        "model": model,
+        "output": output or Path("runs", name),
+        "rope": {"target_length": to},
+        "stages": "auto",
+        "auto": None if tokens is None else {"tokens": tokens},
+        "data": {"corpora": {name: {"source": source} for name, source in name_corpora(_words(data)).items()} or None},
+    }
+    return train(tree, *overrides)
 
 
 def plan(recipe: RecipeSource, *overrides: str, gpus: int | None = None, gpu_gib: float = 80) -> dict[str, Any]:

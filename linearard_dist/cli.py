@@ -5,20 +5,21 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import linearard_dist as ld
 from linearard_dist import logs, progress
-from linearard_dist.errors import InputError, JobError, StoppedError
+from linearard_dist.errors import InputError, JobError, RequirementError, StoppedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 RecipeName = Annotated[str, Argument(help="A YAML file, or a name from `linearard recipes`.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as stages.0.steps=3.")]
 RunPath = Annotated[Path, Argument(help="A run folder.")]
+Require = Annotated[bool, Option("--require", help="Exit with 3 unless the model passes every gate.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
 
@@ -38,11 +39,47 @@ def _root(version: Annotated[bool, Option("--version", help="Print the version."
         print(ld.__version__)
 
 
+def _check_ready(evaluation: dict[str, Any] | None) -> None:
+    if not (evaluation and evaluation.get("ready")):
+        gates = [gate for gate in (evaluation or {}).get("gates", ()) if not gate["passed"]]
+        names = ", ".join(dict.fromkeys(gate["name"] for gate in gates)) or "the gates"
+        raise RequirementError(f"--require: the model is not known to be ready: {names} failed or went unmeasured")
+
+
 @app.command()
-def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+def extend(
+    model: Annotated[str, Argument(help="A Hub id or a Hugging Face folder.")],
+    to: Annotated[str, Option(metavar="LENGTH", help="The context length to reach, such as 32k.")],
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1.")] = None,
+    data: Annotated[list[str] | None, Option(metavar="[NAME=]SOURCE", help="A corpus. May be repeated.")] = None,
+    tokens: Annotated[str | None, Option(help="How many to train on. Default: 4M.")] = None,
+    output: Annotated[str | None, Option(help="The run folder. Default: runs/MODEL-LENGTH.")] = None,
+    require: Require = False,
+) -> None:
+    """Give a model a longer context with the automatic recipe, and judge the result."""
+    with _interruptible():
+        run = ld.extend(model, *overrides or (), to=to, data=data or (), tokens=tokens, output=output)
+    if require:
+        _check_ready(run.evaluation)
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None, require: Require = False) -> None:
     """Run a recipe on this machine, or resume it."""
     with _interruptible():
-        ld.train(recipe, *overrides or ())
+        run = ld.train(recipe, *overrides or ())
+    if require:
+        _check_ready(run.evaluation)
+
+
+@app.command()
+def preview(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show the samples as the student gets them. Loads no weights."""
+    from linearard_dist.config.reader import load_recipe
+    from linearard_dist.launchers import process
+
+    with logs.handled_by(logs.Console(sys.stderr)):
+        process.call("linearard_dist.actions:preview", load_recipe(recipe, overrides or ()), as_json)
 
 
 @app.command()
@@ -75,7 +112,7 @@ def evaluate(
     model: Annotated[str, Argument(help="A run folder, a Hugging Face folder or a Hub id.")],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as samples=50.")] = None,
     teacher: Annotated[str | None, Option(help="The model to compare with.")] = None,
-    data: Annotated[list[str] | None, Option(help="Held-out text. Default: the run's, or Python's manual.")] = None,
+    data: Annotated[list[str] | None, Option(metavar="[NAME=]SOURCE", help="Held-out text. May be repeated.")] = None,
     column: Annotated[str | None, Option(help="The column of --data to read.")] = None,
     output: Annotated[Path | None, Option(help="Default: the run, or a folder under runs/.")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the model run its own code.")] = False,
@@ -83,10 +120,11 @@ def evaluate(
     short_tasks: Annotated[str | None, Option(help="With --official: other tasks, separated by commas.")] = None,
     long_tasks: Annotated[str | None, Option(help="With --official: tasks in place of RULER.")] = None,
     task_folder: Annotated[Path | None, Option(help="With --official: your own lm-eval tasks.", exists=True)] = None,
+    require: Require = False,
 ) -> None:
     """Measure short text, long text and retrieval, and write a report."""
     short, long = (None if tasks is None else tasks.replace(",", " ").split() for tasks in (short_tasks, long_tasks))
-    ld.evaluate(
+    found = ld.evaluate(
         model,
         *overrides or (),
         teacher=teacher,
@@ -99,6 +137,8 @@ def evaluate(
         long_tasks=long,
         task_folder=task_folder,
     )
+    if require:
+        _check_ready(found)
 
 
 @app.command()

@@ -17,6 +17,12 @@ class InputError(JobError, ValueError):
     exit_status = 2
 
 
+class RequirementError(JobError):
+    """The work is done, and its result falls short of what `--require` asked for."""
+
+    exit_status = 3
+
+
 class StoppedError(JobError):
     """The job was asked to stop, and did."""
 

@@ -16,22 +16,24 @@ PACKAGE = logging.getLogger("linearard_dist")
 _ERASE_LINE = "\r\x1b[K"
 
 
-def write(stream: TextIO, text: str) -> None:
-    """A reader that has gone, such as a closed pipe or a dropped terminal, costs the text and not the job."""
+def write(stream: TextIO, text: str) -> bool:
+    """False if the reader has gone. A closed pipe or a dropped terminal costs the text and not the job."""
     try:
         stream.write(text)
         stream.flush()
     except OSError:
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True
 
 
 class Console(logging.Handler):
     """News to standard output, warnings and errors to standard error. On a terminal, progress keeps to one line."""
 
-    def __init__(self) -> None:
-        super().__init__(TICK if sys.stdout.isatty() else logging.INFO)
-        self._line_open = False
+    def __init__(self, news: TextIO | None = None) -> None:
+        self._news, self._line_open = news or sys.stdout, False
+        super().__init__(TICK if self._news.isatty() else logging.INFO)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.flush()
@@ -40,14 +42,14 @@ class Console(logging.Handler):
             write(sys.stderr, f"{record.levelname.capitalize()}: {text}\n")
         elif self.level == TICK and getattr(record, "passing", False):
             self._line_open = True
-            write(sys.stdout, text[: shutil.get_terminal_size().columns - 1])
+            write(self._news, text[: shutil.get_terminal_size().columns - 1])
         else:
-            write(sys.stdout, f"{text}\n")
+            write(self._news, f"{text}\n")
 
     def flush(self) -> None:
         if self._line_open:
             self._line_open = False
-            write(sys.stdout, _ERASE_LINE)
+            write(self._news, _ERASE_LINE)
 
 
 class _File(logging.FileHandler):

@@ -81,7 +81,9 @@ def _copied(value: Any) -> Any:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False, default_flow_style=None)
+    """A plain recipe with its defaults filled in. In an open one, that would close choices."""
+    tree = recipe.model_dump(mode="json", exclude_none=True, exclude_unset=recipe.is_open)
+    return yaml.safe_dump(tree | {"stages": tree["stages"] or "auto"}, sort_keys=False, default_flow_style=None)
 
 
 def _key(problem: Any) -> str:
@@ -175,6 +177,8 @@ def _set(tree: dict[str, Any], dotted: str, value: Any) -> None:
             if not key.isdecimal() or int(key) >= len(parent):
                 raise InputError(f"{dotted}: {'.'.join(keys[:depth])} has {len(parent)} entries, numbered from 0")
             slot = int(key)
+        elif keys[:depth] == ["stages"] and parent == "auto":
+            raise InputError(f"{dotted}: the stages are automatic: set auto.tokens or auto.lr, or write them out")
         elif not isinstance(parent, dict):
             raise InputError(f"{dotted}: {'.'.join(keys[:depth])} is a single value: set it as a whole")
         if depth == len(keys) - 1:

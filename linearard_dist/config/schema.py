@@ -55,7 +55,7 @@ Layers = Annotated[Literal["final", "all"] | tuple[int, ...], BeforeValidator(_l
 
 class Rope(Section):
     type: Annotated[str, one_of(*ROPE_KEYS)] = "yarn"
-    factor: Annotated[float, Field(ge=1, le=65536)]
+    factor: Annotated[float, Field(ge=1, le=65536)] | None = None
     native_length: Count | None = None
     target_length: Count | None = None
     temperature: Annotated[float, Field(ge=0.1, le=10)] = 1.0
@@ -82,6 +82,8 @@ class Rope(Section):
         if key := min(self.own_keys.keys() - ROPE_KEYS[self.type], default=None):
             owners = " or ".join(name for name, keys in ROPE_KEYS.items() if key in keys)
             raise ValueError(f"'{key}' belongs to type {owners}, not {self.type}: remove it or change the type")
+        if self.factor is None and self.target_length is None:
+            raise ValueError("give target_length, as in {target_length: 32k}, or a factor")
         if self.type == "longrope" and self.long_factor is None:
             raise ValueError("type longrope needs long_factor, one number per rotary frequency")
         return self
@@ -189,6 +191,20 @@ class Stage(Part):
         return (self, *self.mix)
 
 
+class Auto(Section):
+    tokens: Annotated[Count, Field(le=MAX_TOKENS)] = 4 * 2**20
+    lr: Positive | None = None
+
+
+def _stage_choice(value: Any) -> Any:
+    """`auto` is kept as no stages at all."""
+    if isinstance(value, str) and value.strip().lower() != "auto":
+        raise ValueError(f"'{value}' is no list of stages: {suggest(value, ['auto'])}")
+    if value in ([], ()):
+        raise ValueError("give at least one stage, or `auto`")
+    return () if isinstance(value, str) else value
+
+
 class Recipe(Section):
     model: Location
     output: Location
@@ -199,7 +215,7 @@ class Recipe(Section):
     trust_remote_code: bool = False
     rope: Rope
     tune: Tune = Tune()
-    data: Data
+    data: Data = Data()
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
@@ -207,7 +223,13 @@ class Recipe(Section):
     checkpoint: Saving = Saving()
     eval: Eval = Eval()
     wandb: Wandb | None = None
-    stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
+    stages: Annotated[tuple[Stage, ...], BeforeValidator(_stage_choice)]
+    auto: Auto | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it leaves its scaling or its stages to be chosen."""
+        return self.rope.factor is None or not self.stages
 
     @property
     def steps(self) -> int:
@@ -219,6 +241,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
+        if self.auto and self.stages:
+            raise ValueError("auto: these keys go with `stages: auto`")
         samples = sum(stage.steps * part.batch for stage in self.stages for part in stage.parts)
         if samples > MAX_SAMPLES:
             raise ValueError(f"stages: {samples:,} sequences, and the limit is {MAX_SAMPLES:,}: lower steps or batch")

@@ -43,24 +43,28 @@ class Subject:
     config: Any = None  # in place of its own
     window: int | None = None  # the most tokens that it is shown at once: a teacher's native length
     trust_remote_code: bool = False
+    student: ModelSpec | None = None  # whose temperature it takes, which no config states
 
     def read_config(self) -> Any:
         return self.config or hub.read_config(self.source, self.trust_remote_code)
 
     def load(self, dtype: torch.dtype, device: torch.device | str) -> Any:
-        return hub.load_model(self.source, self.read_config(), dtype, self.trust_remote_code, device_map=device)
+        model = hub.load_model(self.source, self.read_config(), dtype, self.trust_remote_code, device_map=device)
+        if self.student:
+            self.student.fold_temperature(model)
+        return model
 
     def fingerprint(self) -> str:
         """Of the weights and the config that they are run under, wherever they lie."""
         config = json.loads(self.read_config().to_json_string(use_diff=False))
         behaviour = {key: value for key, value in config.items() if key not in _NOT_BEHAVIOUR}
-        return digest([weights_hash(self.source), behaviour, self.window])
+        return digest([weights_hash(self.source), behaviour, self.window, self.student and self.student.temperature])
 
 
 def run_subjects(recipe: Recipe, spec: ModelSpec, run: RunFolder) -> dict[str, Subject]:
     trust = recipe.trust_remote_code
     return {
         "teacher": Subject(recipe.model, spec.base_config, spec.native_length, trust),
-        "untrained": Subject(recipe.model, spec.student_config, None, trust),
+        "untrained": Subject(recipe.model, spec.student_config, None, trust, spec),
         "trained": Subject(str(run.model), None, None, trust),
     }

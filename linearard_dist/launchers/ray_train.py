@@ -33,6 +33,7 @@ from linearard_dist.parallel.launch import Launch, connect_timeout
 from linearard_dist.parallel.layout import Layout, wanted_size
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.training.settling import foresee
 
 POLL_SECONDS = 0.5
 _ENVIRONMENT = {
@@ -170,7 +171,8 @@ def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
     on_gpu = device == "gpu" or (device == "auto" and gpus > 0)
     needs = {"CPU": cpus, "GPU": 1} if on_gpu else {"CPU": cpus}
     size = wanted_size(recipe.parallel, max(gpus, 1) if on_gpu else 1)
-    layout = make_plan(recipe, size, Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)).layout
+    hardware = Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
+    layout = make_plan(foresee(recipe, hardware)[0], size, hardware).layout
     folder.check_recipe(recipe)
 
     failure: JobError | None = None

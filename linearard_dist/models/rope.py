@@ -21,25 +21,34 @@ def native_length(config: Any) -> int:
     return config.max_position_embeddings
 
 
+def rotates_whole_heads(config: Any) -> bool:
+    return (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) == 1
+
+
+def reach(rope: Rope, native: int) -> int:
+    assert rope.factor is not None, "the scaling has not been chosen"
+    return round(native * rope.factor)
+
+
 def target_length(rope: Rope, native: int) -> int:
-    reach = round(native * rope.factor)
-    if rope.target_length and not native <= rope.target_length <= reach:
+    if rope.target_length and not native <= rope.target_length <= reach(rope, native):
         raise InputError(
             f"rope.target_length: {rope.target_length:,} is not between the native length, {native:,}, and the "
-            f"{reach:,} that rope.factor reaches: change it, or leave rope.factor out to have the scaling chosen"
+            f"{reach(rope, native):,} that rope.factor reaches: change it, or leave rope.factor out"
         )
-    return rope.target_length or reach
+    return rope.target_length or reach(rope, native)
 
 
 def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
     """A copy of `base` with the scaling merged into its `rope_parameters`."""
+    assert rope.factor is not None, "the scaling has not been chosen"
     config = copy.deepcopy(base)
     parameters = config.rope_parameters
     parameters.pop("type", None)
     current = parameters["rope_type"]
     rotary = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     own = rope.own_keys
-    if rope.temperature != 1 and rotary < head_dim:
+    if rope.temperature != 1 and not rotates_whole_heads(base):
         raise InputError("rope.temperature: only a part of each head is rotated, so Q cannot take it: remove it")
     if current != "default":
         if current != rope.type or current not in COMPOSABLE:

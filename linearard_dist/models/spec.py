@@ -65,7 +65,7 @@ def read_spec(recipe: Recipe) -> ModelSpec:
         student_config=rope.scaled_config(teacher, recipe.rope, native, head_dim),
         native_length=native,
         target_length=rope.target_length(recipe.rope, native),
-        reach=round(native * recipe.rope.factor),
+        reach=rope.reach(recipe.rope, native),
         temperature=recipe.rope.temperature,
         layers=base.num_hidden_layers,
         width=base.hidden_size,

@@ -3,8 +3,13 @@
 import dataclasses
 from typing import Any
 
+import yaml
+
+from linearard_dist.config.schema import Recipe
+from linearard_dist.parallel.hardware import GIB
 from linearard_dist.parallel.shard import Shard
-from linearard_dist.planning.memory import GIB, REMEDIES, trainable_parameters
+from linearard_dist.planning.automatic import CODE, user_corpora
+from linearard_dist.planning.memory import REMEDIES, trainable_parameters
 from linearard_dist.planning.plan import PartPlan, Plan
 
 
@@ -34,6 +39,21 @@ def summary(plan: Plan) -> str:
     )
 
 
+def choices(plan: Plan, asked: Recipe) -> str:
+    """What was settled for an open recipe, in a recipe's own keys."""
+    chosen = plan.recipe.model_dump(mode="json", exclude_defaults=True)
+    keys = {key: chosen[key] for key in ("rope", *(() if asked.stages else ("tune", "stages"))) if key in chosen}
+    lines = [
+        "Chosen, and kept in the run's recipe.yaml:",
+        yaml.safe_dump(keys, sort_keys=False, default_flow_style=None),
+    ]
+    if not asked.stages:
+        lines.append(f"{CODE} is the source of Python packages. The teacher writes the other auto- corpora.")
+        if not user_corpora(asked):
+            lines.append("There is no data of yours, so it trains on those alone. Text of your own is better.")
+    return "\n".join(lines)
+
+
 def figures(plan: Plan) -> dict[str, Any]:
     """For programs."""
     return {
@@ -55,6 +75,11 @@ def warnings(plan: Plan) -> list[str]:
         found.append("No stage needs a teacher, so the teacher ranks will idle: set parallel.teachers=0.")
     if uneven := sorted({part.part.batch for part in plan.parts if part.part.batch % layout.replicas}):
         found.append(f"A batch of {uneven[0]} does not divide among {layout.replicas} replicas, so some will idle.")
+    if plan.evaluation_bytes > plan.budget:
+        found.append(
+            f"Evaluation needs {size(plan.evaluation_bytes)} on one rank, so the job leaves it out. "
+            "`linearard eval` spreads the model over a machine's GPUs."
+        )
     if not plan.fits:
         found.append(f"The estimated peak is above the {size(plan.budget)} budget: use more GPUs, or {REMEDIES}.")
     return found
@@ -87,6 +112,8 @@ def details(plan: Plan) -> str:
         tokens = stage.steps * sum(part.batch * part.seq_len for part in stage.parts)
         lines.append(f"Stage {index}: {stage.steps:,} steps at lr {stage.lr:g}, {tokens:,} tokens")
         lines += [line for planned in parts for line in _part(plan, planned)]
+    if plan.evaluation_bytes:
+        lines.append(f"Evaluation: estimated peak memory at least {size(plan.evaluation_bytes)} on each rank")
     lines.append("")
     for rank in range(layout.students):
         shard = plan.shard(plan.parts[0].part, rank)

@@ -9,7 +9,6 @@ from linearard_dist.config.schema import Part, Tune
 from linearard_dist.losses import Objective
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.ops.vocabulary import tile_rows
-from linearard_dist.parallel.hardware import GIB  # noqa: F401
 from linearard_dist.parallel.layout import Layout
 from linearard_dist.parallel.shard import Shard, Tap, size_of
 from linearard_dist.planning.zero_config import offload_device

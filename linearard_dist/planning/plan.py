@@ -14,6 +14,7 @@ from linearard_dist.models.spec import ModelSpec, read_spec
 from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.parallel.layout import Layout, choose_layout
 from linearard_dist.parallel.shard import Shard
+from linearard_dist.planning.evaluation_memory import evaluation_bytes
 from linearard_dist.planning.memory import MemoryModel
 from linearard_dist.planning.zero_config import offload_device, read_zero_config
 
@@ -51,6 +52,11 @@ class Plan:
     @property
     def fits(self) -> bool:
         return all(max(part.student_bytes, part.teacher_bytes) <= self.budget for part in self.parts)
+
+    @property
+    def evaluation_bytes(self) -> int:
+        wanted = self.recipe.eval
+        return wanted.enabled and evaluation_bytes(self.spec, wanted, self.hardware.device_type, self.dtype.itemsize)
 
     def shard(self, part: Part, student: int) -> Shard:
         sequence = self.layout.sequence

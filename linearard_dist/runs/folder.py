@@ -28,7 +28,7 @@ class Fingerprint(NamedTuple):
     version: int  # of the way that it is taken
 
 
-def check_format(document: dict[str, Any], path: Path, newest: int = FORMAT) -> None:
+def check_format(document: dict[str, Any], path: Path, newest: int) -> None:
     if document["format"] > newest:
         raise InputError(f"{path} has format {document['format']}, and this release reads up to {newest}: upgrade")
 
@@ -52,6 +52,8 @@ class RunFolder:
         self.path = local_path(path)
         self.manifest = self.path / "run.json"
         self.recipe = self.path / "recipe.yaml"
+        self.request = self.path / "request.yaml"
+        self.sampled = self.path / "sampled"
         self.status = self.path / "status.json"
         self.log = self.path / "run.log"
         self.metrics = self.path / "metrics.jsonl"
@@ -108,11 +110,15 @@ class RunFolder:
             ours = (self.recipe, self.metrics, self.checkpoints, self.model, self.evaluation, self.report, self.tokens)
             if taken := next(filter(Path.exists, (*ours, self.status)), None):
                 raise InputError(f"output: {taken} exists and is not part of a run: choose another folder")
-        elif self.has_progress() and (changes := identity.changes(self.read_recipe(), recipe)):
+        elif self.has_progress() and (changes := identity.changes(self._begun_as(recipe), recipe)):
             raise InputError(
                 f"output: {self.path} holds a run of another recipe ({'; '.join(changes[:3])}). "
                 "Choose another output, or undo the change to resume. To train on, append a stage"
             )
+
+    def _begun_as(self, recipe: Recipe) -> Recipe:
+        """An open recipe is compared with the one that the run was settled from."""
+        return load_recipe(self.request) if recipe.is_open and self.request.exists() else self.read_recipe()
 
     def create(self) -> None:
         try:
@@ -152,6 +158,12 @@ class RunFolder:
             recipe = recipe.model_copy(update={"model": str(Path(recipe.model).absolute())})
         atomic.write_text(self.recipe, dump_recipe(recipe))
         atomic.write_json(self.path / "versions.json", _versions())
+
+    def keep_request(self, asked: Recipe) -> None:
+        if asked.is_open:
+            atomic.write_text(self.request, dump_recipe(asked))
+        elif not self.has_progress():
+            self.request.unlink(missing_ok=True)
 
     def announce(self, job: str, roster: list[dict[str, Any]]) -> None:
         atomic.write_json(self._job, {"job": job, "ranks": roster})

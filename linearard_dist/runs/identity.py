@@ -34,6 +34,8 @@ def fingerprint(recipe: Recipe) -> str:
 
 def changes(begun: Recipe, recipe: Recipe) -> list[str]:
     """How `recipe` differs from the one that a run began with. Stages that it appends are no difference."""
+    if bool(recipe.stages) != bool(begun.stages):
+        return ["only one of the two has automatic stages"]
     if len(recipe.stages) < len(begun.stages):
         return [f"it has {len(begun.stages)} stages, now {len(recipe.stages)}"]
     before, now = _keys(begun), _keys(recipe.model_copy(update={"stages": recipe.stages[: len(begun.stages)]}))

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,19 +28,20 @@ class Seen(NamedTuple):
     scored: np.ndarray  # [T] bool
 
 
-def preview(recipe: Recipe, as_json: bool) -> Iterator[str]:
-    """The lines to print. Loads no weights and writes nothing."""
+def preview(recipe: Recipe, as_json: bool, pending: Collection[str] = ()) -> Iterator[str]:
+    """The lines to print. Loads no weights and writes nothing. The text of `pending` corpora is only a stand-in."""
     spec, tokenizer = read_spec(recipe), hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
     text = settle_text(RunFolder(recipe.output), recipe, tokenizer, spec.vocab_size, 0)
     legs = [leg.stages for leg in text.record.legs]
     sampler = Sampler(recipe, text.training.ids, text.vocabulary, spec.target_length, text.training.marks, legs)
     samples = _samples(recipe, sampler)
     if not as_json:
-        yield from _describe(recipe, samples, text.available, tokenizer)
+        yield from _describe(recipe, samples, text.available, tokenizer, pending)
         return
     for step, sample, scored in samples:
         labels = np.where(scored, sample.tokens, IGNORED_LABEL).tolist()
         row = {"step": step, "corpus": sample.corpus, "input_ids": sample.tokens.tolist(), "labels": labels}
+        row |= {"input_ids": [], "labels": []} if sample.corpus in pending else {}
         yield json.dumps(row, separators=(",", ":"))
 
 
@@ -54,19 +55,22 @@ def _samples(recipe: Recipe, sampler: Sampler) -> Iterator[Seen]:
                 yield Seen(step, sample, sample.weights * part.loss.lm > 0)
 
 
-def _describe(recipe: Recipe, samples: Iterator[Seen], available: dict[str, int], tokenizer: Any) -> Iterator[str]:
+def _describe(
+    recipe: Recipe, samples: Iterator[Seen], available: dict[str, int], tokenizer: Any, pending: Collection[str]
+) -> Iterator[str]:
     tokens, scored = collections.Counter[str](), collections.Counter[str]()
     examples = collections.defaultdict[str, list[Seen]](list)
     for seen in samples:
         name = seen.sample.corpus
         tokens[name] += len(seen.scored)
         scored[name] += int(seen.scored.sum())
-        if len(examples[name]) < SHOWN_PER_CORPUS:
+        if name not in pending and len(examples[name]) < SHOWN_PER_CORPUS:
             examples[name].append(seen)
     width = max(len(printable(name)) for name in ("corpus", *recipe.data.readings))
     yield f"{'corpus':<{width}}  {'share':>6}  {'tokens':>13}  {'scored':>13}  passes"
     for name in recipe.data.readings:
         passes = f"{tokens[name] / available[name]:.3g}" if name in available else "at most 1"
+        passes = "to be written" if name in pending else passes
         counts = f"{tokens[name] / recipe.tokens:>6.1%}  {tokens[name]:>13,}  {scored[name]:>13,}"
         yield f"{printable(name):<{width}}  {counts}  {passes if tokens[name] else 'none: for evaluation only'}"
     yield ""

@@ -29,20 +29,19 @@ def train(
                 f"step {step.number}: the loss or its gradient is not finite (loss {metrics['loss']:g}). "
                 f"Earlier checkpoints are intact. In a new output, try a lower stages.{step.stage}.lr or fp32"
             )
-        evaluating = False
+        evaluating = _is_due(step, recipe.eval.every) and not stopping
         saving = stopping or evaluating or step.number == recipe.steps or _is_due(step, recipe.checkpoint.every)
         recorder.step(step, metrics, saving=saving)
         if saving:
             with recorder.checkpoint(step) as add:
                 student.engine.gather_state(add)
             peers.share(f"saved/{step.number}", None, "to write a checkpoint")
-            recorder.saved(evaluate(step.number) if evaluating and not stopping else {})
-            peers.share(f"recorded/{step.number}", None, "to evaluate a checkpoint")
+            recorder.saved(evaluate(step.number) if evaluating else {})
         if stopping:
             raise StoppedError(
                 f"Stopped on request, with a checkpoint at step {step.number}. The same command resumes."
             )
 
 
-def _is_due(step: Step, every: int | None) -> bool:
+def _is_due(step: Step, every: int) -> bool:
     return bool(every and step.number % every == 0)

@@ -6,6 +6,7 @@ import secrets
 import time
 from typing import Any, NamedTuple
 
+from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
 from linearard_dist.models import fingerprint, hub
 from linearard_dist.parallel.peers import Peers
@@ -27,7 +28,7 @@ class Start(NamedTuple):
     exported: bool  # whether `model/` is the result already
 
 
-def claim(plan: Plan, run: RunFolder, held: contextlib.ExitStack) -> None:
+def claim(plan: Plan, asked: Recipe, run: RunFolder, held: contextlib.ExitStack) -> None:
     """Rank 0's part. Nothing is written before every check has passed. `held` takes the folder's lock."""
     recipe, spec = plan.recipe, plan.spec
     check_sinks(recipe)
@@ -40,6 +41,7 @@ def claim(plan: Plan, run: RunFolder, held: contextlib.ExitStack) -> None:
     run.check_recipe(recipe)  # another job may have come and gone meanwhile
     if run.has_progress():
         check_base(run, recipe.model)
+    run.keep_request(asked)
     run.begin(
         recipe, Fingerprint(tokens.fingerprint, text.FINGERPRINT_VERSION), base, str(plan.dtype).removeprefix("torch.")
     )

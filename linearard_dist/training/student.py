@@ -18,7 +18,7 @@ from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker, Positions
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Receiver
-from linearard_dist.planning.memory import GIB
+from linearard_dist.parallel.hardware import GIB
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Batch, Step
 from linearard_dist.runs.checkpoints import Checkpoint

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from linearard_dist import logs, progress
+from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
@@ -16,6 +17,7 @@ from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Receiver, Sender
 from linearard_dist.parallel.ending import Failure, Stop
+from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.parallel.heartbeat import Heartbeat
 from linearard_dist.parallel.launch import Launch
 from linearard_dist.parallel.peers import Peers
@@ -32,6 +34,7 @@ from linearard_dist.runs.text import load_sampler
 from linearard_dist.training import startup, teacher
 from linearard_dist.training.assessment import Assessment
 from linearard_dist.training.recorder import recording
+from linearard_dist.training.settling import settle
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +65,9 @@ class _Worker:
         return self._peers.rank == 0
 
     def work(self, held: contextlib.ExitStack) -> None:
-        recipe, peers, run = self._recipe, self._peers, RunFolder(self._recipe.output)
+        peers, run = self._peers, RunFolder(self._recipe.output)
         seats, hardware = groups.meet(peers)
+        recipe = self._settled(hardware)
         plan = make_plan(recipe, len(seats), hardware)
         roster = groups.take_rank(peers, plan.layout, seats)
         choose_backend(recipe.attention, self._device, plan.dtype)  # refuses `flash` early if it cannot run
@@ -85,15 +89,23 @@ class _Worker:
             self._status.end(None)
             log.info("Done. The model is in %s", run.model)
 
+    def _settled(self, hardware: Hardware) -> Recipe:
+        if not self._recipe.is_open:
+            return self._recipe
+        mine = settle(self._recipe, self._device, hardware, self._peers.launch.size) if self._is_lead else None
+        return load_recipe(self._peers.share("recipe", mine and mine.model_dump(mode="json"), "to settle the recipe"))
+
     def _open(
         self, plan: Plan, run: RunFolder, roster: list[dict[str, Any]], held: contextlib.ExitStack
     ) -> startup.Start:
         run_log = logs.RunLog()
         held.enter_context(logs.handled_by(run_log))
         log.info("%s", describe.summary(plan))
+        if self._recipe.is_open:
+            log.info("%s", describe.choices(plan, self._recipe))
         for warning in describe.warnings(plan):
             log.warning("%s", warning)
-        startup.claim(plan, run, held)
+        startup.claim(plan, self._recipe, run, held)
         with atomic.writing(run.log):
             run_log.open(run.log)
         self._status = Reporter(run)
@@ -127,7 +139,7 @@ class _Worker:
             model, resume = student.load_weights(plan, self._device), Checkpoint(run.checkpoint(done)) if done else None
             learner = student.Student(plan, model, self._device, sampler, group=group, receiver=bridge, resume=resume)
         with self._stop.deferred(), recording(run, plan.recipe, done, self._status) as recorder:
-            loop.train(plan.recipe, steps(plan, done), learner, recorder, self._peers, self._stop, lambda step: {})
+            loop.train(plan.recipe, steps(plan, done), learner, recorder, self._peers, self._stop, assessment.during)
         learner.engine.close()
         torch.distributed.destroy_process_group()
 

@@ -125,7 +125,8 @@ def test_a_run_equals_plain_transformers_and_adamw_on_dense_formulas(everything)
 
 def test_drills_are_scored_by_lm_alone_and_all_relations_apply_across_a_skip(assets, tmp_path):
     stage = {"seq_len": 140, "batch": 2, "steps": 1, "lr": 1e-3, "loss": {"relation": 1, "logit": 1, "lm": 1},
-             "drills": 60, "skip": {"share": 1, "far": 0.5, "reach": 1100}, "relation_positions": "teacher"}  # fmt: skip
+             "drills": 60, "skip": {"share": 1, "far": 0.5, "reach": 1100},
+             "relation_positions": "teacher"}  # fmt: skip
     rope = {"type": "linear", "factor": 8, "target_length": 1024}
     run = jobs.train(assets.recipe(tmp_path, *layout(1, 2, 2), model="roomy", rope=rope, stages=[stage]))
     recipe, (row,) = run.read_recipe(), jobs.figures(run)

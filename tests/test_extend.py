@@ -1,0 +1,97 @@
+"""From a model and a length to a judged model, with the automatic recipe."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import transformers
+
+import linearard_dist as ld
+from linearard_dist.config.reader import load_recipe
+from linearard_dist.planning import automatic
+from linearard_dist.runs.folder import RunFolder
+from linearard_dist.training import settling
+from tests.support import jobs
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+SMALL = ["eval={short_windows: 2, chats: 2, untrained: false}", "checkpoint={every: 4, keep: 9}"]
+
+
+@pytest.fixture(scope="module")
+def chat_model(assets, tmp_path_factory):
+    folder = shutil.copytree(assets.model("roomy"), tmp_path_factory.mktemp("extend") / "chat")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def extend(model, assets, output, *overrides):
+    return ld.extend(model, *SMALL, *overrides, to=512, data=[assets.text], tokens="7k", output=output)
+
+
+@pytest.fixture(scope="module")
+def run(assets, chat_model):
+    return extend(chat_model, assets, chat_model.with_name("run"), *jobs.layout(1, 2))
+
+
+def test_it_ends_in_a_judged_model_of_the_target_length(run):
+    config = transformers.AutoConfig.from_pretrained(run.model)
+    assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (512, "llama3")
+    assert {"short_accuracy", "single", "chat"} <= {gate["name"] for gate in run.evaluation["gates"]}
+    assert run.status["state"] == "done"
+    assert 0.9 * 7168 < run.metrics[-1]["tokens"] <= 7168
+    assert "Chosen, and kept in the run's recipe.yaml" in (run.path / "run.log").read_text()
+
+
+def test_the_rate_follows_the_weights_and_the_teacher_writes_chats(run):
+    recipe = load_recipe(run.path / "recipe.yaml")
+    assert max(stage.lr for stage in recipe.stages) == pytest.approx(0.005 * 0.15, rel=0.03)
+    rows = map(json.loads, open(recipe.data.corpora["auto-chat"].source[0]))  # noqa: SIM115, PTH123
+    assert {tuple(turn["role"] for turn in row["messages"][-2:]) for row in rows} == {("user", "assistant")}
+
+
+def test_the_recipe_that_it_wrote_is_plain_and_gives_the_same_run(run, tmp_path):
+    recipe = load_recipe(run.path / "recipe.yaml", [f"output={tmp_path}", "eval.enabled=false", "parallel={}"])
+    assert not recipe.is_open
+    jobs.assert_agree(jobs.train(recipe), RunFolder(run.path))
+
+
+def test_a_resume_keeps_what_was_settled(assets, chat_model, run, tmp_path, monkeypatch):
+    cut = jobs.cut_back(RunFolder(run.path), tmp_path, 4)
+    monkeypatch.setattr(automatic, "LONG_SHARE", 0.5)  # as a later release might
+    asked = load_recipe(cut.request, [f"output={cut.path}"])
+    assert settling.foresee(asked, None)[0].stages == cut.read_recipe().stages
+    for override, message in [("auto.lr=1e-3", "auto.lr was the default"), ("data.corpora.text.weight=2", "weights")]:
+        with pytest.raises(ld.InputError, match=message):
+            extend(chat_model, assets, cut.path, override)
+    extend(chat_model, assets, cut.path, *jobs.layout(1, 2), "eval.enabled=false")
+    jobs.assert_identical(cut, RunFolder(run.path))
+
+
+def test_the_command_needs_no_data_and_require_tells_a_pipeline(assets, tmp_path):
+    command = [jobs.BIN / "linearard", "extend", assets.model("roomy"), "--to", "0.5k", "--tokens", "2k", "--require"]
+    done = subprocess.run([*command, *SMALL], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 3, done.stderr
+    assert "There is no data of yours" in done.stdout
+    assert "--require: the model is not known to be ready" in done.stderr
+    assert ld.Run(tmp_path / "runs/roomy-0.5k").status["state"] == "done"
+
+
+def test_plan_and_preview_name_what_the_weights_settle(assets, tmp_path, capsys):
+    path = assets.recipe_file(tmp_path / "run", model="roomy", rope={"target_length": 512}, stages="auto")
+    ld.plan(path)
+    assert "at the start: the learning rates, auto-text, auto-quiz." in capsys.readouterr().out
+    lines = subprocess.check_output([jobs.BIN / "linearard", "preview", path, "auto.tokens=8k", "--json"], text=True)
+    rows = [json.loads(line) for line in lines.splitlines()]
+    assert {row["corpus"] for row in rows if row["input_ids"]} == {"source", "auto-code"}
+    assert {row["corpus"] for row in rows if not row["input_ids"]} == {"auto-text", "auto-quiz"}
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_target_length_serves_written_stages_too(assets, tmp_path):
+    recipe = assets.tree(tmp_path, rope={"target_length": 128})
+    assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 8
+    assert ld.train(recipe | {"stages": recipe["stages"] * 2}).status["step"] == 6
