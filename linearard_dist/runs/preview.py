@@ -1,6 +1,7 @@
 """`linearard preview`: the samples as the student gets them."""
 
 import collections
+import contextlib
 import itertools
 import json
 from collections.abc import Collection, Iterator
@@ -12,10 +13,11 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.data.decoding import printable
 from linearard_dist.data.rows import IGNORED_LABEL
 from linearard_dist.data.samples import Sample, Sampler
+from linearard_dist.errors import InputError
 from linearard_dist.models import hub
 from linearard_dist.models.spec import read_spec
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.runs.text import settle_text
+from linearard_dist.runs.text import Text, read_text, settle_text
 
 SHOWN_PER_CORPUS = 2
 SHOWN_TOKENS = 400
@@ -31,7 +33,7 @@ class Seen(NamedTuple):
 def preview(recipe: Recipe, as_json: bool, pending: Collection[str] = ()) -> Iterator[str]:
     """The lines to print. Loads no weights and writes nothing. The text of `pending` corpora is only a stand-in."""
     spec, tokenizer = read_spec(recipe), hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
-    text = settle_text(RunFolder(recipe.output), recipe, tokenizer, spec.vocab_size, 0)
+    text = _text(recipe, tokenizer, spec.vocab_size)
     legs = [leg.stages for leg in text.record.legs]
     sampler = Sampler(recipe, text.training.ids, text.vocabulary, spec.target_length, text.training.marks, legs)
     samples = _samples(recipe, sampler)
@@ -43,6 +45,16 @@ def preview(recipe: Recipe, as_json: bool, pending: Collection[str] = ()) -> Ite
         row = {"step": step, "corpus": sample.corpus, "input_ids": sample.tokens.tolist(), "labels": labels}
         row |= {"input_ids": [], "labels": []} if sample.corpus in pending else {}
         yield json.dumps(row, separators=(",", ":"))
+
+
+def _text(recipe: Recipe, tokenizer: Any, vocab_size: int) -> Text:
+    """That of the run in `output`, if this recipe would continue it. Else that of a new run."""
+    run = RunFolder(recipe.output)
+    if run.has_progress():
+        with contextlib.suppress(InputError):
+            run.check_recipe(recipe)
+            return settle_text(run, recipe, tokenizer, vocab_size, 0)
+    return read_text(recipe, None, tokenizer, vocab_size, 0)
 
 
 def _samples(recipe: Recipe, sampler: Sampler) -> Iterator[Seen]:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from linearard_dist.runs.preview import preview
-from tests.data.helpers import chat, jsonl, samples_of, stage
+from tests.data.helpers import chat, jsonl, samples_of, stage, tokens_of
 from tests.support import tiny
 
 TEMPLATE = "{% for m in messages %}{{ m.role + ':' + m.content + eos_token }}{% endfor %}"
@@ -47,3 +47,13 @@ def test_the_text_shows_shares_passes_and_what_is_scored(recipe):
     assert re.search(r"^probe .* for evaluation only$", text, re.MULTILINE)
     assert re.search(r"user:\\x1b\[2J</s>assistant:⟦1\d</s>⟧‖user:", text)
     assert "\x1b" not in text
+
+
+def test_a_run_in_the_output_is_followed_if_the_recipe_continues_it(assets, tmp_path):
+    def rows(*stages, output="run"):
+        lines = preview(assets.recipe(tmp_path / output, stages=list(stages)), as_json=True)
+        return [json.loads(line)["input_ids"] for line in lines]
+
+    begun = tokens_of(samples_of(assets.recipe(tmp_path / "run", stages=[stage(9, 8)]), tiny.tokenizer(), vocab=301))
+    assert rows(stage(9, 8), stage(20, 8))[:8] == begun
+    assert rows(stage(5, 3)) == rows(stage(5, 3), output="new")
