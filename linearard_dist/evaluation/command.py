@@ -86,6 +86,12 @@ def evaluate(target: Target, overrides: Sequence[str], sources: Sequence[str], c
     return judge(target, validate(Eval, wanted, overrides), sources, column, reuse=[run.path], gib=recipe.memory.gib)
 
 
+def compare(model: Subject, teacher: Subject, target_length: int, output: Path) -> Target:
+    """For `judge`: any weights under any config, against a teacher whose `window` is its native length."""
+    assert teacher.window
+    return Target({"teacher": teacher, "model": model}, teacher.window, target_length, None, RunFolder(output))
+
+
 def judge(
     target: Target,
     settings: Eval,

@@ -33,8 +33,8 @@ def gather_corpora(
     if short := [name for name, corpus in given.items() if len(corpus.tokens) < MIN_HELD_OUT]:
         count = len(given[short[0]].tokens)
         raise InputError(f"--data: {short[0]} has only {count} tokens, and the least is {MIN_HELD_OUT}: give more text")
-    own = load_held_out(run, tokenizer, vocab_size, wanted) if run else {}
-    built_in = _built_in(_trained_on(run), tokenizer, vocab_size, wanted) if tokenizer is not None else {}
+    own, trained_on = _of_run(run, tokenizer, vocab_size, wanted) if run else ({}, [])
+    built_in = _built_in(trained_on, tokenizer, vocab_size, wanted) if tokenizer is not None else {}
 
     first = sorted((given or own).values(), key=lambda corpus: bool(corpus.conversations))
     if sum(len(corpus.tokens) for corpus in first) < MIN_HELD_OUT:
@@ -58,12 +58,12 @@ def _named(words: Sequence[str]) -> list[tuple[str, str]]:
     return named
 
 
-def _trained_on(run: RunFolder | None) -> list[str]:
-    if run is None:
-        return []
-    recipe = run.read_recipe()
-    trained = recipe.data.readings.keys() - set(evaluation_only(recipe))
-    return [source for name in trained for source in recipe.data.readings[name].source]
+def _of_run(run: RunFolder, tokenizer: Any, vocab_size: int, wanted: int) -> tuple[dict[str, HeldOut], list[str]]:
+    """Its corpora, and the sources that it trained on. A corpus with no held-out text stays, and is not measured."""
+    recipe, kept = run.read_recipe(), load_held_out(run, tokenizer, vocab_size, wanted)
+    readings, unseen = recipe.data.readings, evaluation_only(recipe)
+    corpora = {name: kept.get(name, HeldOut(np.empty(0, np.int32), [])) for name in readings}
+    return corpora, [source for name in readings if name not in unseen for source in readings[name].source]
 
 
 def _built_in(trained_on: list[str], tokenizer: Any, vocab_size: int, wanted: int) -> dict[str, HeldOut]:

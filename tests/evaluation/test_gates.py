@@ -2,13 +2,19 @@
 
 import gzip
 import json
+import types
 
 import numpy as np
 import pytest
+import torch
 
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation import command, corpora
+from linearard_dist.evaluation.gates import needles
+from linearard_dist.evaluation.material import Material
 from linearard_dist.evaluation.questions import Question, read_questions
+from linearard_dist.evaluation.runner import running
+from linearard_dist.evaluation.subject import Subject
 from linearard_dist.evaluation.table import summary
 from tests.support import copier, tiny
 
@@ -127,6 +133,24 @@ def test_a_model_that_confuses_keys_finds_one_needle_and_not_one_of_four(bench):
     found = bench.judge(span=len(tiny.tokenizer()(" is:", add_special_tokens=False)["input_ids"]))
     assert (gate(found, "single")["passed"], gate(found, "multi_key")["passed"]) == (True, False)
     assert gate(found, "multi_key")["value"] == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    ("stated", "reply"),
+    [("1234567", " 1234567"), ("**1234567", " **1234567"), ("1234 567", " 1234 "), ("ABCDEFG", " ABC")],
+)
+def test_a_needles_reply_is_the_greedy_one_up_to_where_it_is_right_or_wrong(bench, stated, reply):
+    material = Material(tiny.tokenizer(), None, np.empty(0))
+    prefix, question = material.template.encode(f"K: {stated}. L: 7654321."), material.template.encode(" K:")
+    with running(Subject(bench.teachers[False]).load(torch.float32, "cpu"), 1e9) as runner:
+        trial = types.SimpleNamespace(runner=runner, material=material)
+        assert needles._replies(trial, runner.prefill(prefix), len(prefix), [question], ["1234567"]) == [reply]
+        assert tiny.tokenizer().decode(runner.write([prefix + question], 12)[0]).startswith(reply)
+
+
+def test_a_model_that_computes_nan_fails_and_breaks_nothing(bench):
+    found = bench.judge("needles=5", sure_until=0, unsure="nan")
+    assert names(found, True) == names(found, None) == []
 
 
 def test_a_model_that_never_ends_its_turn_passes_chat_and_fails_chat_end(bench):

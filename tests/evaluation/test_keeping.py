@@ -10,9 +10,10 @@ import torch
 import yaml
 
 from linearard_dist.errors import InputError
-from linearard_dist.evaluation import command, results
+from linearard_dist.evaluation import command, report, results
 from linearard_dist.evaluation.evaluator import Evaluator
 from linearard_dist.evaluation.report import write_report
+from linearard_dist.evaluation.subject import Subject
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.evaluation_memory import evaluation_bytes
@@ -40,6 +41,7 @@ def released(tmp_path, monkeypatch):
 
     shutil.copy(RELEASE / "text.jsonl", tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(report, "_inline", lambda figure: figure and "data:,")  # drawing would take most of the time
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     return copy
 
@@ -145,6 +147,16 @@ def test_built_in_text_that_was_trained_on_is_no_gate(released):
     assert [corpus["name"] for corpus in evaluate(run)["data"]["corpora"]] == ["source", "builtin:stdlib"]
 
 
+def test_the_same_weights_under_another_config_are_another_model(released, measured, tmp_path):
+    recipe = released().read_recipe()
+    teacher = Subject(recipe.model, window=64)
+    for factor in (4, 8, 4):
+        spec = read_spec(recipe.model_copy(update={"rope": recipe.rope.model_copy(update={"factor": factor})}))
+        target = command.compare(Subject(recipe.model, spec.student_config), teacher, 256, tmp_path / f"x{factor}")
+        command.judge(target, recipe.eval, ["text.jsonl"], reuse=[tmp_path / "x4"])
+    assert measured == ["teacher", "model", "model"]
+
+
 def test_a_run_that_kept_no_held_out_text_is_evaluated_on_text_it_never_saw(released, tmp_path, caplog):
     run = released()
     following = results.read(run.evaluation)["text"]
@@ -152,12 +164,13 @@ def test_a_run_that_kept_no_held_out_text_is_evaluated_on_text_it_never_saw(rele
 
     def text_used(model):
         target = command.find_target(str(model), None, tmp_path / "out", False)
-        return command.evaluate(target, ["untrained=false"], [], None)["text"]
+        found = command.evaluate(target, ["untrained=false"], [], None)
+        return found["text"], found["gates"][0]["corpus"], found["data"]["corpora"][0]["tokens"] > 0
 
-    assert text_used(run.path) == text_used(run.model) == following
+    assert text_used(run.path) == text_used(run.model) == (following, "source", True)
     source = tmp_path / "text.jsonl"
     source.write_text("".join(reversed(source.read_text().splitlines(keepends=True))))
-    assert text_used(run.path) != following
+    assert text_used(run.path)[1:] == ("source", False)
     assert "has no held-out text, so Python's manual is used" in caplog.text
 
 

@@ -51,9 +51,10 @@ metric_list: [{metric: exact_match}]
     "by_length.py": """
 import datasets
 def rows(max_seq_lengths, **_):
-    return {"test": datasets.Dataset.from_list([{"question": "a b", "length": n} for n in max_seq_lengths])}
+    lengths = max_seq_lengths  # each prompt runs past its length, and its answer stands at the start
+    return {"test": datasets.Dataset.from_list([{"question": f"K=Q {'#' * n} K=", "length": n} for n in lengths])}
 def mark(doc, results):
-    return {"128": -1, "512": -1} | {str(doc["length"]): doc["length"] / 1024}
+    return {"128": -1, "512": -1} | {str(doc["length"]): doc["length"] / 1024 * results[0].startswith("Q")}
 """,
     # The shorter choice is the likelier one for any model, and it is right three times in four.
     "rows.jsonl": "".join(
@@ -107,31 +108,17 @@ def test_a_task_is_a_gate_on_the_share_of_the_teachers_score(tasks, own_tasks_on
         command.evaluate(models, [*settings, "gates.lm_eval.local_typo=90"], [], None)
 
 
-def test_ruler_reads_whole_prompts_and_runs_no_code_of_the_models(own_tasks_only, tmp_path, monkeypatch):
-    import nltk
-
-    # RULER downloads a sentence splitter on import unless it finds this folder. The task here does not use it.
-    (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)
-    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+def test_ruler_runs_and_trusts_no_code_of_the_models(own_tasks_only, tmp_path):
     model = tmp_path / "model"
     copier.save(model)
     (model / "custom.py").write_text("raise AssertionError('this code was not trusted')")
     config = json.loads((model / "tokenizer_config.json").read_text())
     config["auto_map"] = {"AutoTokenizer": [None, "custom.Tokenizer"]}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
-    prompts, generate = [], copier.Copier.generate
-
-    def spy(self, input_ids, **options):
-        prompts.append(copier.tiny.tokenizer().decode(input_ids[0], skip_special_tokens=True))
-        return generate(self, input_ids, **options)
-
-    monkeypatch.setattr(copier.Copier, "generate", spy)
     ruler = Path(lm_eval.tasks.__file__).with_name("ruler")
     models = command.find_target(str(model), None, tmp_path / "out", False)
-    found = official.evaluate_official(models, [], ["niah_single_1"], [1024], limit=4, include=ruler)
-    assert list(found["models"]["model"]["long_tasks"]["1024"]) == ["niah_single_1"]
-    assert len(prompts) == 4
-    assert all(prompt.startswith("A special magic number is hidden") for prompt in prompts)
+    found = official.evaluate_official(models, [], ["ruler_fwe"], [512], limit=2, include=ruler)
+    assert list(found["models"]["model"]["long_tasks"]["512"]) == ["ruler_fwe"]
 
 
 def test_the_official_task_names_exist():

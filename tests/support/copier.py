@@ -21,10 +21,11 @@ TEMPLATE = (
 class CopierConfig(transformers.PreTrainedConfig):
     model_type = "copier"
 
-    def __init__(self, span=64, reach=TARGET, sure_until=TARGET, muted="", **options):
+    def __init__(self, span=64, reach=TARGET, sure_until=TARGET, unsure="1", muted="", **options):
         self.span = span  # the most tokens that it compares
         self.reach = reach  # how far back it sees
         self.sure_until = sure_until  # the position from which it makes the same choices with less confidence
+        self.unsure = unsure  # that confidence
         self.muted = muted  # a token that it never predicts
         self.vocab_size = self.hidden_size = len(tiny.tokenizer())
         self.num_hidden_layers = self.num_attention_heads = 1
@@ -48,7 +49,8 @@ class Copier(transformers.PreTrainedModel, transformers.GenerationMixin):
             seen = cache.update(*[input_ids[:, None, :, None].float()] * 2, 0)[0].flatten(1).long()
         first = seen.shape[1] - input_ids.shape[1]
         choices = torch.tensor([list(self._predict("".join(map(chr, row)), first)) for row in seen.tolist()])
-        confidence = torch.where(torch.arange(first, seen.shape[1]) < self.config.sure_until, 5.0, 1.0)
+        sure = torch.arange(first, seen.shape[1]) < self.config.sure_until
+        confidence = torch.where(sure, 5.0, float(self.config.unsure))
         hidden = torch.nn.functional.one_hot(choices, self.config.vocab_size) * confidence[:, None]
         return CausalLMOutputWithPast(None, self.lm_head(hidden), cache)
 

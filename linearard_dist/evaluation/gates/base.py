@@ -1,7 +1,7 @@
 """What gates are judged from, and what each says."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from linearard_dist.config.evaluation import Limits
@@ -45,7 +45,7 @@ class Rule:
     name: str
     unit: str
     remedy: str  # what to change if the gate fails
-    ceiling: bool = field(default=False, kw_only=True)
+    ceiling: bool = False  # whether the limit is the most that passes
 
     def gate(self, found: Estimate | None, limit: float, why_not: str, corpus: str | None = None, **more: Any) -> Gate:
         passed = None if found is None else found["value"] <= limit if self.ceiling else found["value"] >= limit

@@ -1,5 +1,6 @@
 """`chat` and `chat_end`: would the student have written the teacher's replies, and ended them where it did?"""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from linearard_dist.evaluation import statistics
@@ -32,22 +33,16 @@ def _write(trial: Trial, prompts: Sequence[list[int]]) -> Iterator[Record]:
     ends = sorted(trial.runner.ends | trial.material.template.ends())
     for tokens in trial.runner.write(prompts, trial.suite.reply_len, ends):
         ended = tokens[-1] in ends
-        yield {
-            "tokens": tokens,
-            "ended": ended,
-            "reply": trial.material.tokenizer.decode(tokens[: len(tokens) - ended]),
-        }
+        reply = trial.material.tokenizer.decode(tokens[: len(tokens) - ended])
+        yield {"tokens": tokens, "ended": ended, "reply": reply}
 
 
 def _lead(trial: Trial) -> Iterator[Record]:
     suite = trial.suite
-    chosen: list[tuple[int, list[int]]] = []
-    for index in trial.rng("chat").permutation(len(trial.material.prompts)).tolist():
-        if (
-            len(chosen) < suite.chats
-            and 0 < len(prompt := _prompt(trial, index)) <= suite.native_length - suite.reply_len
-        ):
-            chosen.append((index, prompt))
+    order = trial.rng("chat").permutation(len(trial.material.prompts)).tolist()
+    prompts = ((index, _prompt(trial, index)) for index in order)
+    fitting = (pair for pair in prompts if 0 < len(pair[1]) <= suite.native_length - suite.reply_len)
+    chosen = list(itertools.islice(fitting, suite.chats))
     shown = {index for index, _ in chosen[: suite.shown_replies]}
     longest = max((len(prompt) for _, prompt in chosen), default=0) + suite.reply_len
     for batch in trial.batches(chosen, longest, "replies"):
