@@ -5,7 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint install install-dev
 
 demo: install
-	$(BIN)/linearard train demo
+	$(BIN)/linearard extend HuggingFaceTB/SmolLM2-135M --to 512 --tokens 12k --output runs/extend-demo \
+		rope.native_length=256 eval.untrained=false eval.needles=5
 
 test: install-dev
 	$(BIN)/pytest -n 2 --dist loadgroup --durations 5

@@ -36,28 +36,5 @@ def kernel() -> None:
     finish(figure, "kernel")
 
 
-def quality() -> None:
-    rows = [row for row in read("quality") if row["retrieval"]]
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
-    labels = [row["row"] for row in rows]
-    colours = ["#2563eb" if label == "recommended" else "#9ca3af" for label in labels]
-    needles = [row["retrieval"]["32768"]["needles"] for row in rows]
-    columns = {
-        "Needle tasks at 32K, % (95% interval)": [score["value"] for score in needles],
-        "Short-text accuracy, % of the teacher's": [row["short"]["share_of_teacher"] for row in rows],
-        "Perplexity at the end of 32K": [row["long"]["tail"]["value"] for row in rows],
-    }
-    errors = [[abs(score[end] - score["value"]) for score in needles] for end in ("low", "high")]
-    for axes, (title, values) in zip(panels, columns.items(), strict=True):
-        bars = axes.barh(labels, values, color=colours, xerr=errors if axes is panels[0] else None)
-        axes.bar_label(bars, fmt="%.1f", padding=3)
-        axes.set_title(title, fontsize="medium")
-        axes.margins(x=0.18)
-    panels[0].invert_yaxis()
-    finish(figure, "quality")
-
-
 if __name__ == "__main__":
     kernel()
-    quality()

@@ -1,101 +1,166 @@
-"""Train SmolLM2-135M from 8K to 32K by each method, at one token budget, and measure all on the same text and prompts.
+"""Extend SmolLM2 by each method at one token budget, and put every result through the same gates.
 
-Rows that are already in --runs are kept, so the command can be stopped and started again.
+What is in --runs already is kept, so the command can be stopped and started again. It prints the docs' tables.
 """
 
 import argparse
 import json
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import re
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import yaml
 
-from benchmarks.common import RESULTS, require_gpu, save
-from linearard_dist.config.evaluation import NEEDLE_TASKS
-from linearard_dist.config.reader import load_recipe
-from linearard_dist.data.sources import read_documents
-from linearard_dist.data.tokens import TokenStream
-from linearard_dist.evaluation import results
-from linearard_dist.evaluation.measure import measure, run_subjects
-from linearard_dist.evaluation.suite import Suite
-from linearard_dist.launchers import local
-from linearard_dist.models import hub
+import linearard_dist as ld
+from benchmarks.common import RESULTS, save
+from linearard_dist import logs
+from linearard_dist.config.evaluation import Eval
+from linearard_dist.config.reader import dump_recipe, load_recipe
+from linearard_dist.evaluation import command
+from linearard_dist.evaluation.subject import run_subjects
 from linearard_dist.models.spec import read_spec
-from linearard_dist.parallel.hardware import GIB
-from linearard_dist.runs import atomic
+from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.training.settling import settle
 
-ROWS = {  # recipe, and which of its models
-    "teacher": ("smollm2-135m", "teacher"),
-    "untrained linear": ("paper-smollm2-135m", "untrained"),
-    "untrained YaRN": ("smollm2-135m", "untrained"),
-    "YaRN + CPT": ("cpt-smollm2-135m", "trained"),
-    "YaRN + LongReD": ("longred-smollm2-135m", "trained"),
-    "paper's recipe": ("paper-smollm2-135m", "trained"),
-    "recommended": ("smollm2-135m", "trained"),
+Tree = dict[str, Any]
+SMALL, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
+FIXED = ["eval.enabled=false", "checkpoint.every=0", "parallel={teachers: 0, students: 1}"]
+
+
+def parts(tree: Tree) -> list[Tree]:
+    return [part for stage in tree["stages"] for part in (stage, *stage["mix"])]
+
+
+def weigh(**factors: float) -> Callable[[Tree], None]:
+    def change(tree: Tree) -> None:
+        for part in parts(tree):
+            part["loss"] |= {term: part["loss"][term] * factor for term, factor in factors.items()}
+
+    return change
+
+
+def everywhere(**keys: Any) -> Callable[[Tree], None]:
+    def change(tree: Tree) -> None:
+        for part in parts(tree):
+            part |= keys
+
+    return change
+
+
+def drop_drills(tree: Tree) -> None:
+    for stage in tree["stages"]:
+        stage["loss"]["lm"] *= stage.pop("drills")["text_weight"]
+
+
+def drop_anchor(tree: Tree) -> None:
+    for stage in tree["stages"]:
+        stage["mix"] = []
+
+
+class Row(NamedTuple):
+    recipe: str = "auto"  # or a built-in one
+    overrides: tuple[str, ...] = ()
+    corpora: tuple[str, ...] = ("books",)
+    change: Callable[[Tree], None] | None = None  # to the automatic recipe, once it is settled
+    subject: str = "trained"
+
+
+ROWS = {
+    "untrained YaRN": Row("smollm2-135m", subject="untrained"),
+    "smollm2-135m": Row("smollm2-135m"),
+    "CPT": Row("cpt-smollm2-135m"),
+    "LongReD": Row("longred-smollm2-135m"),
+    "the paper's recipe": Row("paper-smollm2-135m"),
+    "extend": Row(),
+    "extend, seed 1": Row(overrides=("seed=1",)),
+    "extend, no data": Row(corpora=()),
+    "extend, 128K": Row(overrides=("rope.target_length=128k",)),
+    "extend, 360M-Instruct": Row(overrides=(f"model={CHAT}",), corpora=("books", "chat")),
+    "no relation": Row(change=weigh(relation=0)),
+    "no relation, twice the logit": Row(change=weigh(relation=0, logit=2)),
+    "no logit": Row(change=weigh(logit=0)),
+    "no drills": Row(change=drop_drills),
+    "no anchor": Row(change=drop_anchor),
+    "YaRN's cut-off": Row(overrides=("rope.type=yarn", "rope.factor=8", "rope.attention_factor=1.09")),
+    "relation at the teacher's positions": Row(change=everywhere(relation_positions="teacher")),
+    "relation on all layers": Row(change=everywhere(layers="all")),
 }
-SUITE = Suite(
-    native_length=8192,
-    target_length=32768,
-    seed=2026,
-    short_len=2048,
-    short_windows=192,
-    long_len=32768,
-    long_windows=12,
-    lengths=(32768,),
-    tasks=NEEDLE_TASKS,
-    samples=40,
-)
-GIB_PER_ROW = 22
 
 
-def measure_row(label: str, runs: Path, overrides: list[str]) -> list[dict[str, Any]]:
-    name, role = ROWS[label]
-    kept = runs / f"{name}-{role}.json"
-    if not kept.exists():
-        fixed = ["eval.enabled=false", "checkpoint.every=0", "parallel={teachers: 0, students: 1}"]
-        recipe = load_recipe(name, [f"output={runs / name}", f"memory.gib={GIB_PER_ROW}", *fixed, *overrides])
-        if role == "trained":
-            local.train(recipe)
-        spec, tokenizer, data = read_spec(recipe), hub.load_tokenizer(recipe.model), recipe.data
-        documents = read_documents(data.validation, data, data.validation_split)
-        text = TokenStream(documents, tokenizer, spec.vocab_size).take(SUITE.text_tokens)
-        subject = run_subjects(recipe, spec, RunFolder(recipe.output))[role]
-        model = subject.load(torch.bfloat16, "cuda")
-        suite = SUITE.fitted(len(text))
-        atomic.write_json(kept, measure(model, tokenizer, text, None, suite, subject.window, GIB_PER_ROW * GIB))
-    return json.loads(kept.read_text())
+def recipe_for(row: Row, output: Path, arguments: argparse.Namespace) -> Tree:
+    keys = [f"output={output}", f"memory.gib={arguments.gib}", *FIXED, *row.overrides, *arguments.overrides]
+    files = {name: str(arguments.data / f"{name}-train.jsonl.gz") for name in row.corpora}
+    if row.recipe != "auto":
+        return load_recipe(row.recipe, [f"data={json.dumps({'source': files['books']})}", *keys]).model_dump()
+    tree = {"model": SMALL, "rope": {"target_length": "32k"}, "stages": "auto", "data": {"corpora": files or None}}
+    asked = load_recipe(tree, keys)
+    if not row.change:
+        return yaml.safe_load(dump_recipe(asked))
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    asked = asked.model_copy(update={"output": str(output.with_name("settled"))})
+    changed = yaml.safe_load(dump_recipe(settle(asked, device, Hardware.of(device), 1))) | {"output": str(output)}
+    row.change(changed)
+    return changed
+
+
+def measure(label: str, arguments: argparse.Namespace) -> Tree:
+    row, folder = ROWS[label], arguments.runs / re.sub(r"\W+", "-", label)
+    folder.mkdir(parents=True, exist_ok=True)
+    logs.take_over(logs.Console((folder / "log.txt").open("a")))
+    run, tree = RunFolder(folder / "run"), recipe_for(row, folder / "run", arguments)
+    if row.subject == "trained":
+        ld.train(tree)
+    recipe = run.read_recipe() if row.subject == "trained" else load_recipe(tree)
+    spec = read_spec(recipe)
+    subjects = run_subjects(recipe, spec, run)
+    target = command.compare(subjects[row.subject], subjects["teacher"], spec.target_length, folder)
+    keys = {"tasks": [], "long_windows": 0, "qa": str(arguments.data / "qa-validation.jsonl.gz")}
+    texts = [f"{name}={arguments.data / name}-validation.jsonl.gz" for name in dict.fromkeys(("books", *row.corpora))]
+    found = command.judge(target, Eval(**keys), texts, reuse=sorted(arguments.runs.iterdir()), gib=arguments.gib)
+    gates = [{key: value for key, value in gate.items() if key != "advice"} for gate in found["gates"]]
+    return {"row": label, "tokens": recipe.tokens * (row.subject == "trained"), "ready": found["ready"], "gates": gates}
+
+
+def table(rows: list[Tree]) -> str:
+    """In Markdown, with failed gates in bold."""
+
+    def cell(gate: Tree) -> str:
+        figure = "not measured" if gate["value"] is None else f"{gate['value']:.{3 if gate['limit'] < 10 else 2}f}"
+        return f"**{figure}**" if gate["passed"] is False else figure
+
+    def heading(gate: Tree) -> str:
+        return gate["corpus"].removeprefix("builtin:") if gate["name"] == "short_accuracy" else f"`{gate['name']}`"
+
+    cells = [{heading(gate): cell(gate) for gate in row["gates"]} for row in rows]
+    columns = list(dict.fromkeys(name for own in cells for name in own))
+    lines = [["", *columns], ["---"] * (1 + len(columns))]
+    lines += [[row["row"], *(own.get(name, "") for name in columns)] for row, own in zip(rows, cells, strict=True)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="data.source=... data.validation=...")
+    parser.add_argument("data", type=Path, help="the folder of text that docs/evaluation.md describes")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every recipe")
     parser.add_argument("--row", action="append", choices=ROWS)
-    parser.add_argument("--jobs", type=int, default=3, help=f"rows at once; each takes up to {GIB_PER_ROW} GiB")
+    parser.add_argument("--jobs", type=int, default=3, help="rows at once")
+    parser.add_argument("--gib", type=float, default=20, help="the memory of each")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--output", type=Path, default=RESULTS / "quality.json")
-    arguments = parser.parse_args()
-    require_gpu()
-    labels = arguments.row or list(ROWS)
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        pending = {
-            label: pool.submit(measure_row, label, arguments.runs, arguments.overrides) for label in labels[::-1]
-        }
-    table: dict[str, Any] = {"models": {}}
-    for label in labels:
-        results.add(table, label, pending[label].result())
+    parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="written only on a GPU")
+    arguments = parser.parse_intermixed_args()
     rows = []
-    for label, model in table["models"].items():
-        scores = [record["score"] for record in model.pop("records") if "score" in record]
-        rows.append({"row": label, **model, "scores": scores})
-        found = {
-            task: round(score["value"]) for score_by in model["retrieval"].values() for task, score in score_by.items()
-        }
-        short, tail = model["short"].get("share_of_teacher", float("nan")), model["long"]["tail"]["value"]
-        print(f"{label:<18} short {short:.2f}%  tail {tail:.2f}  {found}")
-    save(arguments.output, rows)
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for done in as_completed([pool.submit(measure, label, arguments) for label in arguments.row or ROWS]):
+            rows = sorted([*rows, done.result()], key=lambda row: list(ROWS).index(row["row"]))
+            print(f"Measured: {done.result()['row']}", flush=True)
+            if torch.cuda.is_available():
+                save(arguments.output, rows)
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 def plan(asked: Recipe, gpus: int | None, gpu_gib: float) -> dict[str, Any]:
     from linearard_dist.data.checks import check_data
+    from linearard_dist.evaluation.questions import read_questions
     from linearard_dist.models import hub
     from linearard_dist.models.spec import read_spec
     from linearard_dist.parallel import layout
@@ -37,6 +38,8 @@ def plan(asked: Recipe, gpus: int | None, gpu_gib: float) -> dict[str, Any]:
     else:
         found = make_plan(recipe, layout.wanted_size(recipe.parallel, 1), hardware, spec)
     check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), spec.vocab_size)
+    if recipe.eval.qa:
+        read_questions(recipe.eval.qa)
     if gpus:
         log.info("Proposed for %d GPUs of %g GiB:\n", gpus, gpu_gib)
     log.info("%s", describe.details(found))

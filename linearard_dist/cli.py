@@ -39,8 +39,8 @@ def _root(version: Annotated[bool, Option("--version", help="Print the version."
         print(ld.__version__)
 
 
-def _check_ready(evaluation: dict[str, Any] | None) -> None:
-    if not (evaluation and evaluation.get("ready")):
+def _check_ready(ready: bool | None, evaluation: dict[str, Any] | None) -> None:
+    if not ready:
         gates = [gate for gate in (evaluation or {}).get("gates", ()) if not gate["passed"]]
         names = ", ".join(dict.fromkeys(gate["name"] for gate in gates)) or "the gates"
         raise RequirementError(f"--require: the model is not known to be ready: {names} failed or went unmeasured")
@@ -60,7 +60,7 @@ def extend(
     with _interruptible():
         run = ld.extend(model, *overrides or (), to=to, data=data or (), tokens=tokens, output=output)
     if require:
-        _check_ready(run.evaluation)
+        _check_ready(run.status["ready"], run.evaluation)
 
 
 @app.command()
@@ -69,7 +69,7 @@ def train(recipe: RecipeName, overrides: Overrides = None, require: Require = Fa
     with _interruptible():
         run = ld.train(recipe, *overrides or ())
     if require:
-        _check_ready(run.evaluation)
+        _check_ready(run.status["ready"], run.evaluation)
 
 
 @app.command()
@@ -138,7 +138,7 @@ def evaluate(
         task_folder=task_folder,
     )
     if require:
-        _check_ready(found)
+        _check_ready(found.get("ready"), found)
 
 
 @app.command()

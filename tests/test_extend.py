@@ -41,6 +41,8 @@ def test_it_ends_in_a_judged_model_of_the_target_length(run):
     config = transformers.AutoConfig.from_pretrained(run.model)
     assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (512, "llama3")
     assert {"short_accuracy", "single", "chat"} <= {gate["name"] for gate in run.evaluation["gates"]}
+    judged = {gate["corpus"] for gate in run.evaluation["gates"] if gate["name"] == "short_accuracy"}
+    assert judged == {"text", "builtin:pydoc", "builtin:stdlib"}
     assert run.status["state"] == "done"
     assert 0.9 * 7168 < run.metrics[-1]["tokens"] <= 7168
     assert "Chosen, and kept in the run's recipe.yaml" in (run.path / "run.log").read_text()
@@ -48,7 +50,7 @@ def test_it_ends_in_a_judged_model_of_the_target_length(run):
 
 def test_the_rate_follows_the_weights_and_the_teacher_writes_chats(run):
     recipe = load_recipe(run.path / "recipe.yaml")
-    assert max(stage.lr for stage in recipe.stages) == pytest.approx(0.005 * 0.15, rel=0.03)
+    assert max(stage.lr for stage in recipe.stages) == pytest.approx(0.003 * 0.15, rel=0.03)
     rows = map(json.loads, open(recipe.data.corpora["auto-chat"].source[0]))  # noqa: SIM115, PTH123
     assert {tuple(turn["role"] for turn in row["messages"][-2:]) for row in rows} == {("user", "assistant")}
 

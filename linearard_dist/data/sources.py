@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import glob
+import importlib.metadata
 import importlib.util
 import logging
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -114,6 +116,13 @@ def validation_sources(data: Reading) -> tuple[str, ...]:
 
 def all_sources(data: Data) -> list[str]:
     return [source for reading in data.readings.values() for source in (*reading.source, *(reading.validation or ()))]
+
+
+def installation(data: Data) -> str:
+    """What the built-in text among its sources depends on, which an upgrade changes."""
+    sources = all_sources(data)
+    packages = [f"{name} {importlib.metadata.version(name)}" for name in PACKAGES if BUILT_IN_CODE in sources]
+    return ", ".join([f"python {platform.python_version()}"] * (BUILT_IN_TEXT in sources) + packages)
 
 
 def relocated(data: Data, place: Callable[[str], str]) -> Data:

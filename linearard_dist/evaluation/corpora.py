@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from linearard_dist.config.names import name_corpora
 from linearard_dist.data.corpora import evaluation_only
 from linearard_dist.data.held_out import HeldOut, read_held_out
 from linearard_dist.data.sources import BUILT_IN_TEXT
 from linearard_dist.data.tokens import MIN_HELD_OUT
 from linearard_dist.errors import InputError
+from linearard_dist.planning.automatic import OWN_CORPORA
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.text import load_held_out
 
@@ -29,7 +31,8 @@ def gather_corpora(
     run: RunFolder | None, words: Sequence[str], column: str | None, tokenizer: Any, vocab_size: int, wanted: int
 ) -> tuple[dict[str, HeldOut], np.ndarray]:
     """Every corpus by name, and the survey's text: that of `words`, else the run's, else Python's manual."""
-    given = {name: read_held_out([source], column, tokenizer, vocab_size, wanted) for name, source in _named(words)}
+    named = name_corpora(words).items()
+    given = {name: read_held_out([source], column, tokenizer, vocab_size, wanted) for name, source in named}
     if short := [name for name, corpus in given.items() if len(corpus.tokens) < MIN_HELD_OUT]:
         count = len(given[short[0]].tokens)
         raise InputError(f"--data: {short[0]} has only {count} tokens, and the least is {MIN_HELD_OUT}: give more text")
@@ -48,21 +51,14 @@ def gather_corpora(
     return given | others, np.concatenate([corpus.tokens for corpus in first])
 
 
-def _named(words: Sequence[str]) -> list[tuple[str, str]]:
-    """`[NAME=]SOURCE`. A source with no name is its own."""
-    matches = ((word, None if Path(word).exists() else re.fullmatch(r"([\w.-]+)=(.+)", word)) for word in words)
-    named = [(match[1], match[2]) if match else (word, word) for word, match in matches]
-    names = [name for name, _ in named]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"--data: {twice[0]} is given twice: give each corpus a name of its own, as in NAME=SOURCE")
-    return named
-
-
 def _of_run(run: RunFolder, tokenizer: Any, vocab_size: int, wanted: int) -> tuple[dict[str, HeldOut], list[str]]:
-    """Its corpora, and the sources that it trained on. A corpus with no held-out text stays, and is not measured."""
+    """Its corpora, and the sources that it trained on. A corpus with no held-out text stays, and is not measured.
+
+    The automatic recipe's own corpora are left out: the built-in prose and code, which it never sees, judge that.
+    """
     recipe, kept = run.read_recipe(), load_held_out(run, tokenizer, vocab_size, wanted)
     readings, unseen = recipe.data.readings, evaluation_only(recipe)
-    corpora = {name: kept.get(name, HeldOut(np.empty(0, np.int32), [])) for name in readings}
+    corpora = {name: kept.get(name, HeldOut(np.empty(0, np.int32), [])) for name in readings if name not in OWN_CORPORA}
     return corpora, [source for name in readings if name not in unseen for source in readings[name].source]
 
 

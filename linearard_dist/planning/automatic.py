@@ -1,7 +1,8 @@
 """`stages: auto`: one rule that turns a model, a target and a token budget into a plain recipe.
 
-Every step has two batches. The first practises retrieval on the user's text, with drills and skipped positions. The
-second, the anchor, holds every kind of text to the teacher at plain positions: what is not anchored drifts.
+Every step has two batches. The first practises retrieval on the user's text, with drills: at the target length in
+the first stage, and across skipped positions in the second. The other, the anchor, holds every kind of text to the
+teacher at plain positions: what is not anchored drifts. docs/extend.md says what each choice earns.
 """
 
 from dataclasses import dataclass
@@ -16,17 +17,19 @@ from linearard_dist.models.spec import ModelSpec
 
 CODE, TEXT, QUIZ, CHAT = "auto-code", "auto-text", "auto-quiz", "auto-chat"
 SAMPLED = (TEXT, QUIZ, CHAT)  # the teacher writes these
+OWN_CORPORA = (CODE, *SAMPLED)
 
-LONGEST, SHORTEST = 4096, 128  # sequences of the first stage
+LONGEST, SHORTEST = 4096, 128  # sequences of the short stage and the anchor
 FEWEST_STEPS = 24  # that a small budget shortens those for
 BATCH = 2
 LONG_SHARE = 0.2  # of the tokens, for the stage at the target length
-LR_PER_RMS = 0.005  # of the Q/K/V weights
-LONG_LR_RATIO = 0.2
+LR_PER_RMS = 0.003  # of the Q/K/V weights
+LONG_LR_RATIO = 0.6
 LORA_FROM = 3e9  # parameters
 LORA_RANK = 256
-PRACTICE_LOSS = {"relation": 1, "logit": 3, "lm": 1}
-ANCHOR_LOSS = {"relation": 0.5, "logit": 3}
+LONG_LOSS = {"relation": 0.5, "lm": 1}
+SHORT_LOSS = {"relation": 1, "logit": 3, "lm": 1}
+ANCHOR_LOSS = {"relation": 0.5, "logit": 8}
 # Shares of the anchor. The user's corpora divide theirs by their weights.
 USER_SHARE = 2
 ANCHOR_SHARES = {CODE: 3, TEXT: 1, QUIZ: 3, CHAT: 6}
@@ -45,7 +48,7 @@ def user_corpora(recipe: Recipe) -> dict[str, Corpus]:
     """Unless the recipe says otherwise, one that is too small for its share is gone over again."""
     corpora = {}
     for name, reading in recipe.data.readings.items():
-        if name in (CODE, *SAMPLED):
+        if name in OWN_CORPORA:
             raise InputError(f"data.corpora.{name}: the automatic recipe uses this name: choose another")
         if reading.source:
             corpora[name] = Corpus(**{"repeat": True} | reading.model_dump(exclude_unset=True, exclude={"corpora"}))
@@ -91,7 +94,6 @@ def _stages(
     long_steps = max(int(LONG_SHARE * tokens / long_step), 1)
     steps = (tokens - long_steps * long_step) // short_step
     both = {
-        "loss": PRACTICE_LOSS,
         "corpora": practice,
         "final_lr_ratio": 0,
         "mix": [{"seq_len": length, "batch": BATCH, "loss": ANCHOR_LOSS, "corpora": anchor}],
@@ -102,18 +104,19 @@ def _stages(
         "steps": steps,
         "lr": lr,
         "warmup": min(steps // 4, 8),
+        "loss": SHORT_LOSS,
         "skip": {"share": 0.85, "far": 0.25, "reach": min(target + length // 2, spec.reach)},
-        "drills": {"text_weight": 0.5},
+        "drills": {"weight": 6, "first_weight": 20, "text_weight": 0.5},
     }
     long = {
         "seq_len": target,
         "steps": long_steps,
         "lr": float(f"{LONG_LR_RATIO * lr:.2g}"),
         "warmup": min(long_steps // 4, 2),
-        "loss": {"relation": 0.5, "lm": 1},
+        "loss": LONG_LOSS,
         "drills": {"per_4k": 8, "text_weight": 2},
     }
-    return [both | short, both | long]
+    return [both | long, both | short]  # the other way round, the long stage spoils short answers for good
 
 
 def drawn_tokens(recipe: Recipe, corpus: str) -> int:

@@ -11,6 +11,7 @@ SPARE_RANGE = 2  # scaled no further than the target, a model is blind to the st
 # Waves that turn fewer times than the first within the native length are slowed in full, and those that turn more
 # often than the second not at all. `llama3` scaling says that in a way that the most runtimes read alike.
 TURNS = (3, 19)
+WARMING = 0.065  # of the temperature, per e-fold of length. YaRN's 0.1 costs short text, and less costs long text
 
 
 def choose_scaling(wanted: Rope, base: Any) -> Rope:
@@ -32,6 +33,6 @@ def choose_scaling(wanted: Rope, base: Any) -> Rope:
         "factor": SPARE_RANGE * stretch,
         "low_freq_factor": TURNS[0],
         "high_freq_factor": TURNS[1],
-        "temperature": round(1 + 0.1 * math.log(stretch), 2) if rope.rotates_whole_heads(base) else 1,  # as YaRN's
+        "temperature": round(1 + WARMING * math.log(stretch), 2) if rope.rotates_whole_heads(base) else 1,
     }
     return Rope(**chosen | given)

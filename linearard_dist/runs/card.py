@@ -11,6 +11,7 @@ import yaml
 from linearard_dist.config.schema import Recipe
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.runs import atomic, readiness
+from linearard_dist.runs.runtimes import caveats
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _METHOD = {"seed", "sliding_window", "rope", "tune", "optimizer", "stages"}  # the keys that name nothing on a disk
@@ -32,6 +33,7 @@ def write_card(
         step=step,
         judgement=_judgement(evaluation) if evaluation else _NOT_JUDGED,
         usage=(_ADAPTER_USAGE if is_adapter else _MODEL_USAGE).format(length=spec.target_length),
+        caveats="".join(f"\n\n> {caveat}" for caveat in caveats(spec.student_config)),
         corpora=_corpora(recipe),
         method=textwrap.indent(yaml.safe_dump(method, sort_keys=False, default_flow_style=None, width=110), "    "),
     )
@@ -81,7 +83,7 @@ then trained with linearard_dist (`{recipe.tune.method}`) to step {step} of a re
 
 ## Using it
 
-The scaling is in `config.json`: do not add it again when serving.
+The scaling is in `config.json`: do not add it again when serving.{caveats}
 
 {usage}
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from linearard_dist.errors import InputError
-from linearard_dist.hashing import file_hashes
+from linearard_dist.hashing import digest, file_hashes
 from linearard_dist.runs import atomic
 from linearard_dist.runs.folder import check_format
 
@@ -21,6 +21,11 @@ class Stamp:
     run: dict[str, str]  # the run's fingerprints, the base model's among them
     sizes: dict[str, int]
     hashes: dict[str, str]
+
+    @property
+    def weights(self) -> str:
+        """The hash by which an evaluation names them."""
+        return digest({name: value for name, value in self.hashes.items() if name.endswith(".safetensors")})
 
     def flaw(self, folder: Path, *, only_weights: bool = False, read: bool = True) -> str | None:
         """What has happened to the folder's files since, if anything. Without `read`, only sizes are compared."""

@@ -145,6 +145,8 @@ def _flaw_of_model(run: RunFolder, steps: int) -> str | None:
 
 
 def _ready(run: RunFolder) -> bool | None:
+    """Only an evaluation of these very weights says so."""
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(run.evaluation.read_bytes()).get("ready")
+        judged, found = json.loads(run.evaluation.read_bytes()), stamp.read(run.model)
+        return judged.get("ready") if not found or judged.get("weights") == found.weights else None
     return None

@@ -9,7 +9,7 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.data.corpora import evaluation_only
 from linearard_dist.data.held_out import HeldOut
 from linearard_dist.data.samples import Sampler
-from linearard_dist.data.sources import BUILT_IN, all_sources, local_files, relocated
+from linearard_dist.data.sources import BUILT_IN, all_sources, installation, local_files, relocated
 from linearard_dist.data.tokens import Vocabulary, check_held_out
 from linearard_dist.errors import InputError
 from linearard_dist.runs.folder import RunFolder
@@ -107,14 +107,15 @@ def _only_readers_changed(run: RunFolder, data: Data, record: Record) -> bool:
     def names(section: Data) -> Data:
         return relocated(section, lambda source: Path(source).name)
 
-    if record.version >= FINGERPRINT_VERSION or names(data) != names(record.data):
+    same_readers = record.version >= FINGERPRINT_VERSION and record.installed == installation(data)
+    if same_readers or names(data) != names(record.data):
         return False
     files = [path for reading in data.readings.values() for path in local_files(reading.source, reading.split)]
     return not run.tokens.exists() or all(path.stat().st_mtime <= run.tokens.stat().st_mtime for path in files)
 
 
 def _as_first_read(run: RunFolder, recipe: Recipe, record: Record, tokenizer: Any, vocab_size: int) -> Text:
-    differently = f"this release reads the data of {run.path} differently from the one that began the run"
+    differently = f"this installation reads the data of {run.path} differently from the one that began the run"
     if record.legs[-1].stages < len(recipe.stages):
         raise InputError(f"stages: {differently}, so it cannot tell which text is fresh. Start a new run")
     own = _own_text(run, record, record.vocabulary or unrecorded_vocabulary(recipe.data, tokenizer, vocab_size))

@@ -40,6 +40,7 @@ class Record(pydantic.BaseModel):
     vocabulary: Vocabulary | None = None
     directory: str | None = None  # where relative paths began
     revisions: dict[str, str] = {}  # each Hub source, with its commit
+    installed: str = ""  # the versions that built-in text came from
     evaluation_only: list[str] = []
     held_out: dict[str, int] = {}  # tokens, by corpus
     held_out_asked: int = 0  # a corpus with fewer has no more

@@ -13,7 +13,15 @@ from linearard_dist.data import hub
 from linearard_dist.data.checks import check_data
 from linearard_dist.data.corpora import draw_corpora, evaluation_only
 from linearard_dist.data.packed import Packed
-from linearard_dist.data.sources import all_sources, on_hub, read_documents, relocated, seen_from, validation_sources
+from linearard_dist.data.sources import (
+    all_sources,
+    installation,
+    on_hub,
+    read_documents,
+    relocated,
+    seen_from,
+    validation_sources,
+)
 from linearard_dist.data.tokens import Vocabulary, read_source
 from linearard_dist.errors import InputError
 from linearard_dist.runs.folder import RunFolder
@@ -40,6 +48,7 @@ def read_text(recipe: Recipe, before: Record | None, tokenizer: Any, vocab_size:
         legs=[leg.model_copy(update={"fingerprint": found.training[: leg.tokens].fingerprint}) for leg in legs],
         directory=str(Path.cwd()),
         revisions=revisions,
+        installed=installation(recipe.data),
         evaluation_only=evaluation_only(recipe),
         held_out_asked=held_out_tokens,
     )

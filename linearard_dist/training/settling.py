@@ -103,7 +103,7 @@ def _as_begun(recipe: Recipe, run: RunFolder) -> Recipe:
     if recipe.stages:
         return recipe.model_copy(update={"rope": begun.rope})
     users, before = automatic.user_corpora(recipe), begun.data.corpora or {}
-    own = {name: corpus for name, corpus in before.items() if name in (automatic.CODE, *SAMPLED)}
+    own = {name: corpus for name, corpus in before.items() if name in automatic.OWN_CORPORA}
     if {n: corpus.weight for n, corpus in users.items()} != {n: before[n].weight for n in before.keys() - own.keys()}:
         raise InputError(f"data: the run in {run.path} began with other corpora or weights: choose another output")
     for name in own.keys() & SAMPLED:  # the run may have moved

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -136,3 +137,14 @@ def test_an_output_inside_the_source_is_passed_over(tmp_path, source):
     numbered(tmp_path / "z.jsonl", 50, 50)
     recipe = recipe_of(tmp_path / "runs/a", {"source": str(tmp_path / source)}, FIRST)
     assert tokens_of(samples_of(recipe)) == tokens_of(samples_of(recipe))
+
+
+def test_an_upgrade_of_the_built_in_text_does_not_end_a_run(assets, tmp_path, monkeypatch, caplog):
+    recipe = recipe_of(tmp_path / "run", {"corpora": {"own": str(assets.text), "manual": "builtin:pydoc"}}, FIRST)
+    before = tokens_of(samples_of(recipe, chat_tokenizer()))
+    monkeypatch.setattr("pydoc_data.topics.topics", {name: text.upper() for name, text in topics.items()})
+    with pytest.raises(InputError, match="this is not the data"):
+        start(recipe, chat_tokenizer())
+    monkeypatch.setattr("platform.python_version", lambda: "4.0.0")
+    assert tokens_of(samples_of(recipe, chat_tokenizer())) == before
+    assert "with the run's own tokens" in caplog.text

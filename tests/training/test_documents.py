@@ -20,7 +20,7 @@ LENGTHS = [3, 5, 9, 14, 20, 45]  # the last is beyond the teacher's own length
 
 def recipe_for(assets, folder, seq_len, *overrides, boundaries=True, **changes):
     rng = np.random.default_rng(0)
-    rows = [{"input_ids": rng.integers(2, 300, length).tolist()} for length in LENGTHS * 8]
+    rows = [{"input_ids": rng.integers(2, 300, length).tolist()} for length in LENGTHS * 12]
     (folder / "ids.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = {"corpora": {"ids": {"source": str(folder / "ids.jsonl"), "boundaries": boundaries}}}
     stages = [{"seq_len": seq_len, "batch": 4, "steps": 1, "lr": 1e-3, "warmup": 1, "loss": tiny.ALL_TERMS}]

@@ -57,7 +57,10 @@ def _ask(trial: Trial, task: str, first: int, length: int) -> Iterator[Record]:
     prefix = head + scatter(
         facts, trial.material.hay(rng, room, trial.suite.target_length), template.encode("end.")[-1]
     )
-    replies = _replies(trial, trial.runner.prefill(prefix), len(prefix), questions, codes)
+    if len(questions) == 1:  # with nothing to share, one pass is quicker than a second over the cache
+        replies = _replies(trial, None, 0, [prefix + questions[0]], codes)
+    else:
+        replies = _replies(trial, trial.runner.prefill(prefix), len(prefix), questions, codes)
     for n, (depth, code, reply) in enumerate(zip(depths, codes, replies, strict=True)):
         score = 100 * (_lacks(reply, code) == "")
         yield {"task": task, "index": first + n, "prompt": first, "depth": depth, "score": score, "reply": reply}
