@@ -1,9 +1,10 @@
-"""Time the real training step on one GPU, with random weights of a 7B or 8B shape, beside the plan's estimate.
+"""Time the real training step on one GPU, with random weights of a real model's shape, beside the plan's estimate.
 
 The baseline in the same process is the same loss in an ordinary loop: transformers' forward pass, peft and AdamW.
 """
 
 import argparse
+import copy
 import gc
 import os
 import statistics
@@ -31,17 +32,20 @@ SHAPES = Path(__file__).parent / "shapes"
 DEVICE = torch.device("cuda", 0)
 _SHORT = "stages=[{seq_len: 4096, batch: 4, steps: 4, lr: 2e-5}]"
 _LONG = "stages=[{seq_len: 32768, batch: 1, steps: 3, lr: 2e-5}]"
+_EVERY_TERM = "stages=[{seq_len: 4096, batch: 4, steps: 4, lr: 2e-5, loss: {relation: 1, logit: 1, lm: 1}}]"
 CASES = {
     "7b-4k": ("paper-llama2-7b", [f"model={SHAPES / 'llama2-7b'}", _SHORT]),
     "8b-32k": ("paper-llama3-8b", [f"model={SHAPES / 'llama3-8b'}", _LONG, "memory.gib=58"]),
     "8b-32k-small": ("llama3-8b", [f"model={SHAPES / 'llama3-8b'}", _LONG, "memory.gib=38"]),
+    "gemma3-1b-4k": ("llama3-8b", [f"model={SHAPES / 'gemma3-1b'}", _EVERY_TERM]),
+    "moe-7b-4k": ("llama3-8b", [f"model={SHAPES / 'moe-7b'}", _EVERY_TERM]),
 }
 
 
 def random_model(plan: Plan, **options: Any) -> Any:
     with DEVICE:
         return transformers.AutoModelForCausalLM.from_config(
-            plan.spec.student_config, dtype=plan.dtype, **options
+            copy.deepcopy(plan.spec.student_config), dtype=plan.dtype, **options
         ).eval()
 
 
@@ -73,7 +77,7 @@ def time_ordinary_loop(plan: Plan) -> dict[str, Any]:
     transformers.AttentionInterface.register("recording", recording)
     stage = plan.recipe.stages[0]
     teacher, student = (random_model(plan, attn_implementation="recording") for _ in range(2))
-    tuning.add_lora(student, plan.spec.family, plan.recipe.tune)
+    tuning.add_lora(student, plan.spec.projections, plan.recipe.tune)
     student.train().gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW(tuning.trainable(student).values(), stage.lr, fused=True)
     speeds = []
@@ -107,8 +111,9 @@ def main() -> None:
     for case in arguments.case or CASES:
         name, overrides = CASES[case]
         plan = make_plan(load_recipe(name, [*overrides, *arguments.overrides]), 1, Hardware.of(DEVICE))
-        # transformers alone has no teacher that is valid at 32K, so only the short case has a baseline.
-        for loop in (time_student, time_ordinary_loop) if plan.parts[0].grouping is None else (time_student,):
+        # transformers alone has no teacher that is valid at 32K, and the baseline has only the relation term.
+        comparable = plan.parts[0].grouping is None and not plan.parts[0].part.loss.lm
+        for loop in (time_student, time_ordinary_loop) if comparable else (time_student,):
             gc.collect()
             torch.cuda.empty_cache()
             left_over = round(torch.cuda.memory_allocated() / GIB, 1)

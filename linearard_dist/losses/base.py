@@ -58,7 +58,7 @@ class Term(ABC):
     def layers(self, choice: Layers, key: str) -> list[int]:
         count = self.spec.layers
         if isinstance(choice, str):
-            return list(range(count)) if choice == "all" else [count - 1]
+            return list(range(count)) if choice == "all" else self.spec.scaled_layers[-1:]
         if wrong := [layer for layer in choice if not -count <= layer < count]:
             raise InputError(f"{key}: the model has no layer {wrong[0]}: use 0 to {count - 1}, or -1 for the last")
         return sorted({layer % count for layer in choice})

@@ -1,28 +1,59 @@
 """RoPE scaling: the student's config, and the angles that a config gives."""
 
 import copy
-from typing import Any, NamedTuple
+import functools
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from linearard_dist.config.schema import LongTeacher, Rope
+from linearard_dist.config.schema import ROPE_KEYS, LongTeacher, Rope
 from linearard_dist.errors import InputError
 from linearard_dist.ops.elementwise import Angles
 
 COMPOSABLE = ("linear", "yarn", "llama3")
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# "local" is the RoPE that some models keep for their windowed layers. Those never see far, so it is not scaled.
+Rotation = Literal["scaled", "local"] | None
+
+
+def scaled_kind(config: Any) -> str | None:
+    """The type of layer whose RoPE is scaled. None if all layers share one."""
+    return FULL if {FULL, SLIDING} & (getattr(config, "rope_parameters", None) or {}).keys() else None
+
+
+def parameters_of(config: Any) -> dict[str, Any]:
+    """The config's own dict of the RoPE that is scaled."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get(FULL) or {} if scaled_kind(config) else parameters
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rotary_size(config: Any) -> int:
+    return int(head_size(config) * parameters_of(config).get("partial_rotary_factor", 1.0))
 
 
 def native_length(config: Any) -> int:
     """The longest text that a config declares."""
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = parameters_of(config)
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         return int(rope["original_max_position_embeddings"] * rope["factor"])
     return config.max_position_embeddings
 
 
-def rotates_whole_heads(config: Any) -> bool:
-    return (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) == 1
+def longest_length(config: Any) -> int:
+    """The most that a config may mean: beside `linear` scaling, some state the length from before it."""
+    rope = parameters_of(config)
+    return int(native_length(config) * (rope["factor"] if rope.get("rope_type") == "linear" else 1))
+
+
+def takes_temperature(config: Any) -> bool:
+    """Whether a larger cos and sin come to the same as larger weights for Q."""
+    return parameters_of(config).get("partial_rotary_factor", 1) == 1 and not getattr(config, "clip_qkv", None)
 
 
 def reach(rope: Rope, native: int) -> int:
@@ -39,17 +70,37 @@ def target_length(rope: Rope, native: int) -> int:
     return rope.target_length or reach(rope, native)
 
 
-def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
+def can_state(base: Any, kind: str) -> bool:
+    """Whether transformers would take this model's config with a scaling of that type."""
+    trial = copy.deepcopy(base)
+    parameters = parameters_of(trial)
+    for key in parameters.keys() - {"rope_theta", "partial_rotary_factor"}:
+        del parameters[key]
+    parameters["rope_type"] = "default"
+    own: dict[str, Any] = {"long_factor": [2.0] * (rotary_size(base) // 2)} if kind == "longrope" else {}
+    try:
+        _merged(trial, Rope(type=kind, factor=2, **own), base.max_position_embeddings).validate_rope()
+    except ValueError:
+        return False
+    return True
+
+
+def scaled_config(base: Any, rope: Rope, native: int) -> Any:
     """A copy of `base` with the scaling merged into its `rope_parameters`."""
+    if not can_state(base, rope.type):
+        others = " or ".join(kind for kind in ROPE_KEYS if can_state(base, kind))
+        raise InputError(
+            f"rope.type: a '{base.model_type}' config cannot state {rope.type}: use {others}, "
+            "or give only rope.target_length"
+        )
+    return _merged(copy.deepcopy(base), rope, native)
+
+
+def _merged(config: Any, rope: Rope, native: int) -> Any:
     assert rope.factor is not None, "the scaling has not been chosen"
-    config = copy.deepcopy(base)
-    parameters = config.rope_parameters
+    parameters, rotary, own = parameters_of(config), rotary_size(config), rope.own_keys
     parameters.pop("type", None)
     current = parameters["rope_type"]
-    rotary = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
-    own = rope.own_keys
-    if rope.temperature != 1 and not rotates_whole_heads(base):
-        raise InputError("rope.temperature: only a part of each head is rotated, so Q cannot take it: remove it")
     if current != "default":
         if current != rope.type or current not in COMPOSABLE:
             remedy = (
@@ -64,6 +115,8 @@ def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
         parameters.update(rope_type=rope.type, factor=rope.factor)
         if rope.type in ("yarn", "llama3", "longrope"):
             parameters["original_max_position_embeddings"] = native
+            if hasattr(config, "original_max_position_embeddings"):  # which would override it
+                config.original_max_position_embeddings = native
         if rope.type == "llama3":
             parameters.update(low_freq_factor=1.0, high_freq_factor=4.0)
         if rope.type == "longrope":
@@ -79,20 +132,29 @@ def scaled_config(base: Any, rope: Rope, native: int, head_dim: int) -> Any:
     return config
 
 
+def own_angles(module_class: type, config: Any, kind: str | None, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """cos and sin as the model lays them out, [batch, T, rotary size], for the layers of type `kind`."""
+    # A fresh module: `dynamic` and `longrope` go by the largest position, and remember earlier calls.
+    module, like = module_class(config).to(positions.device), torch.empty(0, device=positions.device)
+    return module(like, positions, kind) if kind else module(like, positions)
+
+
 class Rotary:
     """Angles from transformers' own rotary module, in fp32, and outside any model whose dtype might be cast."""
 
-    def __init__(self, module_class: type, config: Any, device: torch.device, temperature: float = 1.0) -> None:
-        self._module_class, self._config, self._device, self._temperature = module_class, config, device, temperature
+    def __init__(
+        self, module_class: type, config: Any, kind: str | None, device: torch.device, temperature: float = 1.0
+    ) -> None:
+        self._own = functools.partial(own_angles, module_class, config, kind)
+        self._device, self._temperature = device, temperature
+        sin = self._own(torch.ones(1, 1, dtype=torch.long))[1].flatten()
+        # Each frequency comes twice: side by side, or once in each half.
+        self._once = slice(None, None, 2) if sin[0] == sin[1] else slice(len(sin) // 2)
 
     def __call__(self, positions: Tensor) -> Angles:
         """`positions` is [batch or 1, T] and covers whole sequences."""
-        # A fresh module per row: `dynamic` and `longrope` go by the largest position, and remember earlier calls.
-        like = torch.empty(0, device=self._device)
-        rows = [
-            self._module_class(self._config).to(self._device)(like, row[None].to(self._device)) for row in positions
-        ]
-        cos, sin = (torch.stack(halves).chunk(2, -1)[0].contiguous() for halves in zip(*rows, strict=True))
+        rows = [self._own(row[None].to(self._device)) for row in positions]
+        cos, sin = (torch.stack(parts)[..., self._once].contiguous() for parts in zip(*rows, strict=True))
         return Angles(cos * self._temperature, sin * self._temperature)
 
 

@@ -4,18 +4,19 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import transformers
-
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
 from linearard_dist.models import hub, rope
-from linearard_dist.models.families import FAMILIES, Family
+from linearard_dist.models.anatomy import Anatomy, examine
+from linearard_dist.models.rope import FULL, SLIDING, Rotation
+from linearard_dist.ops.vocabulary import Logits
+
+_QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    family: Family
+    anatomy: Anatomy
     base_config: Any  # as published
     teacher_config: Any
     student_config: Any
@@ -30,39 +31,58 @@ class ModelSpec:
     head_dim: int
     vocab_size: int
     windows: tuple[int | None, ...]  # each layer's sliding window
+    rotations: tuple[Rotation, ...]  # each layer's
+    logits: Logits
     parameters: int
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return self.anatomy.projections
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token meets."""
+        return self.parameters - self.anatomy.idle_parameters
+
+    @property
+    def scaled_layers(self) -> list[int]:
+        return [layer for layer, rotation in enumerate(self.rotations) if rotation == "scaled"]
 
     def fold_temperature(self, model: Any) -> None:
         """Make a plain transformers model attend as the student does, whose Q and K are each multiplied by it."""
-        for layer in model.base_model.layers if self.temperature != 1 else ():
-            self.family.scale_queries(layer, self.temperature**2, self.head_dim)
+        for layer in self.scaled_layers if self.temperature != 1 else ():
+            self.anatomy.scale_queries(model.base_model.layers[layer], self.temperature**2, self.heads, self.head_dim)
 
 
 def read_spec(recipe: Recipe) -> ModelSpec:
     base = hub.read_config(recipe.model, recipe.trust_remote_code)
-    kind = base.model_type
-    if kind not in FAMILIES:
-        has_rope = any(getattr(base.get_text_config(), key, None) for key in ("rope_parameters", "rotary_dim"))
-        problem = "is not a supported family" if has_rope else "has no RoPE to scale"
-        raise InputError(
-            f"model: {recipe.model} is a '{kind}' model, which {problem}. Use one of {', '.join(FAMILIES)}"
-        )
-    if getattr(base, "quantization_config", None):
+    if any(getattr(base, key, None) for key in _QUANTISATION_KEYS):
         raise InputError(f"model: {recipe.model} is quantised: train the unquantised model and quantise the result")
+    _refuse(recipe, base, _config_problem(base))
+    skeleton = hub.skeleton(recipe.model, base, recipe.trust_remote_code)
+    try:
+        anatomy = examine(skeleton)
+    except InputError as error:
+        _refuse(recipe, base, str(error))
+    if recipe.rope.temperature != 1 and not anatomy.takes_temperature:
+        raise InputError(
+            "rope.temperature: only a part of each head is rotated, or Q is clipped or normed in an unusual way, so "
+            "its weights cannot take it: set it to 1"
+        )
 
+    native = recipe.rope.native_length or rope.native_length(base)
+    if native > rope.longest_length(base):
+        raise InputError(
+            f"rope.native_length: {native:,} is more than the {rope.longest_length(base):,} that the model declares"
+        )
     teacher = copy.deepcopy(base)
     if recipe.sliding_window == "remove":
-        _remove_window(teacher)
-    head_dim = getattr(base, "head_dim", None) or base.hidden_size // base.num_attention_heads
-    declared = rope.native_length(base)
-    native = recipe.rope.native_length or declared
-    if native > declared:
-        raise InputError(f"rope.native_length: {native:,} is more than the {declared:,} that the model declares")
+        _remove_window(teacher, rope.reach(recipe.rope, native))
     return ModelSpec(
-        family=FAMILIES[kind],
+        anatomy=anatomy,
         base_config=base,
         teacher_config=teacher,
-        student_config=rope.scaled_config(teacher, recipe.rope, native, head_dim),
+        student_config=rope.scaled_config(teacher, recipe.rope, native),
         native_length=native,
         target_length=rope.target_length(recipe.rope, native),
         reach=rope.reach(recipe.rope, native),
@@ -71,29 +91,71 @@ def read_spec(recipe: Recipe) -> ModelSpec:
         width=base.hidden_size,
         heads=base.num_attention_heads,
         kv_heads=getattr(base, "num_key_value_heads", None) or base.num_attention_heads,
-        head_dim=head_dim,
+        head_dim=rope.head_size(base),
         vocab_size=base.vocab_size,
         windows=_windows(teacher),
-        parameters=count_parameters(base),
+        rotations=_rotations(base),
+        logits=Logits(
+            (_own(base, "logit_scale") or 1) / (_own(base, "logits_scaling") or 1),
+            _own(base, "final_logit_softcapping"),
+        ),
+        parameters=skeleton.num_parameters(),
     )
 
 
 def count_parameters(config: Any, trust_remote_code: bool = False) -> int:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), trust_remote_code=trust_remote_code
+    return hub.skeleton(config.name_or_path, config, trust_remote_code).num_parameters()
+
+
+def _own(config: Any, key: str) -> Any:
+    """None for a key that the architecture does not have, whatever another tool has left in the file."""
+    return getattr(config, key) if hasattr(type(config), key) else None
+
+
+def _refuse(recipe: Recipe, config: Any, problem: str | None) -> None:
+    if problem:
+        raise InputError(
+            f"model: {recipe.model} is a '{config.model_type}' model, which {problem}. docs/models.md says what works"
         )
-    return model.num_parameters()
+
+
+def _config_problem(config: Any) -> str | None:
+    if config.get_text_config() is not config:
+        return "holds its decoder beside other models: save the language model as a folder of its own"
+    if not getattr(config, "rope_parameters", None):
+        return "states its RoPE in a way of its own" if getattr(config, "rotary_dim", None) else "has no RoPE to scale"
+    if other := set(_own(config, "layer_types") or ()) - {FULL, SLIDING}:
+        return f"has layers of the type {min(other)}"
+    return None if "scaled" in _rotations(config) else "has no layer with both full attention and RoPE"
+
+
+def _kinds(config: Any) -> list[str]:
+    return _own(config, "layer_types") or [SLIDING] * config.num_hidden_layers
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    window = _own(config, "sliding_window") if _own(config, "use_sliding_window") is not False else None
+    return tuple(window if kind == SLIDING else None for kind in _kinds(config))
 
 
-def _remove_window(config: Any) -> None:
-    plain = {"sliding_window": None, "use_sliding_window": False}
-    for key, value in (plain | {"layer_types": ["full_attention"] * config.num_hidden_layers}).items():
+def _rotations(config: Any) -> tuple[Rotation, ...]:
+    by_kind = rope.scaled_kind(config) is not None
+    rotates = _own(config, "no_rope_layers") or [True] * config.num_hidden_layers  # 1 means RoPE, despite the name
+
+    def rotation(layer: int, kind: str) -> Rotation:
+        if not rotates[layer] or (by_kind and not config.rope_parameters.get(kind)):
+            return None
+        return "local" if by_kind and kind == SLIDING else "scaled"
+
+    return tuple(rotation(layer, kind) for layer, kind in enumerate(_kinds(config)))
+
+
+def _remove_window(config: Any, reach: int) -> None:
+    if rope.scaled_kind(config):
+        raise InputError("sliding_window: this model's windowed layers have a RoPE of their own, so keep the window")
+    # A model that has layer types and no switch builds a windowed mask in any case, and needs a number for it.
+    needs_number = _own(config, "layer_types") and _own(config, "use_sliding_window") is None
+    plain = {"sliding_window": reach if needs_number else None, "use_sliding_window": False}
+    for key, value in (plain | {"layer_types": [FULL] * config.num_hidden_layers}).items():
         if getattr(config, key, None):
             setattr(config, key, value)

@@ -7,35 +7,34 @@ from typing import Any
 from torch import Tensor, nn
 
 from linearard_dist.config.schema import Tune
-from linearard_dist.models.families import Family
 
 HEAD_WEIGHT = "lm_head.weight"
 
 
-def unfreeze(model: Any, family: Family, tune: Tune) -> None:
+def unfreeze(model: Any, projections: tuple[str, ...], tune: Tune) -> None:
     """Freeze everything but the model's own weights that `tune` trains."""
     for name, parameter in model.named_parameters():
-        is_projection = name.split(".")[-2] in family.projections
+        is_projection = name.split(".")[-2] in projections
         parameter.requires_grad_(tune.method == "full" or (tune.method == "qkv" and is_projection))
 
 
-def lora_config(family: Family, tune: Tune) -> Any:
+def lora_config(projections: tuple[str, ...], tune: Tune) -> Any:
     import peft
 
     return peft.LoraConfig(
         r=tune.rank,
         lora_alpha=tune.alpha or 2 * tune.rank,
         lora_dropout=tune.dropout,
-        target_modules=list(family.projections),
+        target_modules=list(projections),
         task_type="CAUSAL_LM",
     )
 
 
-def add_lora(model: Any, family: Family, tune: Tune) -> None:
+def add_lora(model: Any, projections: tuple[str, ...], tune: Tune) -> None:
     """Wrap the projections in place. Only the adapters' dropout is switched on."""
     import peft
 
-    peft.inject_adapter_in_model(lora_config(family, tune), model)
+    peft.inject_adapter_in_model(lora_config(projections, tune), model)
     for name, module in model.named_modules():
         module.training = "lora_dropout" in name
 

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from linearard_dist.errors import InputError
 from linearard_dist.ops.documents import Documents
+from linearard_dist.ops.elementwise import soft_cap
 
 BLOCK_ROWS = 1024
 BLOCK_ELEMENTS = 1 << 22
+GPU_BLOCK_ELEMENTS = 1 << 26
 FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
@@ -44,10 +47,14 @@ def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str
     return "flash" if flash and flash.__module__.startswith("flash_attn.cute") else "sdpa"
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, backend: str) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, window: int | None, backend: str, cap: float | None = None
+) -> Tensor:
     """Each query sees itself and the keys before it: all of them, or the last `window` in total."""
     length = q.shape[2]
     window = window if window and window < length else None
+    if cap:
+        return _capped_attention(q, k, v, window or length, cap)
     if backend == "flash":
         flash = find_flash()
         assert flash is not None
@@ -67,6 +74,28 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, *, window: int | None, bac
             distance = _distances(rows, cols, q.device)
             blocks.append(attend(q[:, :, rows], k[:, :, cols], v[:, :, cols], (distance >= 0) & (distance < window)))
         return torch.cat(blocks, 2)
+
+
+def _capped_attention(q: Tensor, k: Tensor, v: Tensor, window: int, cap: float) -> Tensor:
+    """PyTorch's kernels cannot cap logits. So they are made a block of rows at a time, and again for the gradient."""
+
+    def block(q: Tensor, k: Tensor, v: Tensor, rows: slice, cols: slice) -> Tensor:
+        distance = _distances(rows, cols, q.device)
+        logits = soft_cap((q @ k.mT).float() * q.shape[-1] ** -0.5, cap)
+        return logits.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1).to(v.dtype) @ v
+
+    length, step, blocks = q.shape[2], _block_rows(q), []
+    q, k, v = q.unflatten(1, (k.shape[1], -1)), k.unsqueeze(2), v.unsqueeze(2)
+    for start in range(0, length, step):
+        rows = slice(start, min(start + step, length))
+        cols = slice(max(start - window, 0), rows.stop)
+        parts = q[..., rows, :], k[..., cols, :], v[..., cols, :]
+        blocks.append(checkpoint(block, *parts, rows, cols, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(blocks, -2).flatten(1, 2)
+
+
+def _block_rows(q: Tensor) -> int:
+    return max(16, (GPU_BLOCK_ELEMENTS if q.is_cuda else BLOCK_ELEMENTS) // q.shape[:3].numel())
 
 
 def within_documents(attend: Callable[..., Tensor], documents: Documents, tensors: Sequence[Tensor]) -> Tensor:
@@ -93,23 +122,26 @@ def _distances(rows: slice, cols: slice, device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def grouped_attention(q_near: Tensor, q_far: Tensor, k_near: Tensor, k_far: Tensor, v: Tensor, *, near: int) -> Tensor:
+def grouped_attention(
+    q_near: Tensor, q_far: Tensor, k_near: Tensor, k_far: Tensor, v: Tensor, *, near: int, cap: float | None = None
+) -> Tensor:
     """One softmax over the `near` closest keys, scored by the near Q and K, and the rest, scored by the far ones."""
-    if v.is_cuda:
+    if v.is_cuda and not cap:
         from linearard_dist.kernels import grouped_attention as kernel
 
         return kernel.forward(q_near, k_near, q_far, k_far, v, near)
-    batch, heads, length, head_dim = q_near.shape
+    (length, head_dim), step = q_near.shape[2:], _block_rows(q_near)
     q_near, q_far = (q.float().unflatten(1, (v.shape[1], -1)) * head_dim**-0.5 for q in (q_near, q_far))
     k_near, k_far, values = (x.float().unsqueeze(2) for x in (k_near, k_far, v))
     out = torch.empty_like(q_near)
-    step = max(16, BLOCK_ELEMENTS // (batch * heads * length))
     for start in reversed(range(0, length, step)):
         rows = slice(start, min(start + step, length))
         band = slice(max(start - near + 1, 0), rows.stop)
         logits = q_far[..., rows, :] @ k_far[..., : rows.stop, :].mT
         distance = _distances(rows, band, v.device)
         mixed = torch.where(distance < near, q_near[..., rows, :] @ k_near[..., band, :].mT, logits[..., band])
-        logits[..., band] = mixed.masked_fill_(distance < 0, float("-inf"))
+        logits[..., band] = mixed
+        logits = soft_cap(logits, cap)
+        logits[..., band].masked_fill_(distance < 0, float("-inf"))
         out[..., rows, :] = logits.softmax(-1) @ values[..., : rows.stop, :]
     return out.flatten(1, 2).to(v.dtype)

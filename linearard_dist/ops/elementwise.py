@@ -58,6 +58,16 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
+def in_halves(x: Tensor, angles: Angles) -> Tensor:
+    """Reorder a head whose pairs are neighbours into the two halves that `rotate` pairs. Dot products are kept."""
+    size = 2 * angles.cos.shape[-1]
+    return torch.cat([x[..., 0:size:2], x[..., 1:size:2], x[..., size:]], -1)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return (logits / cap).tanh() * cap if cap else logits
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if gate.is_cuda:
         return _SwiGLU.apply(gate.contiguous(), up.contiguous())

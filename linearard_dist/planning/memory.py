@@ -22,7 +22,7 @@ REMEDIES = (
 def trainable_parameters(spec: ModelSpec, tune: Tune) -> int:
     outputs = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     if tune.method == "lora":
-        return spec.layers * tune.rank * (len(spec.family.projections) * spec.width + outputs)
+        return spec.layers * tune.rank * (len(spec.projections) * spec.width + outputs)
     return spec.parameters if tune.method == "full" else spec.layers * spec.width * outputs
 
 
@@ -66,21 +66,22 @@ class MemoryModel:
         """What one layer needs while it runs and then frees."""
         spec = self.spec
         attention = 2 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
-        inner = (spec.family.mlp_tensors + 1) * spec.base_config.intermediate_size
-        return copies * tokens * (attention + inner + 3 * spec.width) * self.itemsize
+        inner = (spec.anatomy.inner_tensors + 1) * spec.anatomy.inner
+        return copies * tokens * (attention + inner + spec.anatomy.outer_tensors * spec.width) * self.itemsize
 
     def _activations(self, part: Part, objective: Objective, micro_batch: int, recompute: int) -> float:
         spec, tune = self.spec, self.tune
         shard = Shard(part.seq_len, spec.heads, spec.kv_heads, 0, self.layout.sequence)
-        tokens, inner = micro_batch * size_of(shard.tokens), spec.base_config.intermediate_size
-        per_token = 3 * spec.width + spec.family.mlp_tensors * inner
+        tokens, inner = micro_batch * size_of(shard.tokens), spec.anatomy.inner
+        per_token = spec.anatomy.outer_tensors * spec.width + spec.anatomy.inner_tensors * inner
         if tune.method == "lora":
             dropped = spec.width * (1 + 1 / self.itemsize) if tune.dropout else 0
-            per_token += len(spec.family.projections) * (tune.rank + dropped) - (spec.width if tune.dropout else 0)
+            per_token += len(spec.projections) * (tune.rank + dropped) - (spec.width if tune.dropout else 0)
         if not self.resident:  # these linear layers keep their inputs too
             per_token += spec.width + inner + (spec.heads * spec.head_dim if shard.ranks > 1 else 0)
         attention = 2 * (size_of(shard.queries) + size_of(shard.keys)) * spec.head_dim * part.seq_len * micro_batch
-        layer = (tokens * per_token + attention) * self.itemsize
+        experts = 0 if self.resident else spec.anatomy.expert_parameters  # autograd holds on to them once gathered
+        layer = (tokens * per_token + attention + experts) * self.itemsize
         depth = 1 + max(tap.layer for tap in objective.student_taps)
         recompute = min(recompute, depth)
         unrun = 0 if Tap("hidden", depth - 1) in objective.student_taps else 0.7  # of a layer that stops at Q/K/V

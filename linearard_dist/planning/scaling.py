@@ -23,16 +23,24 @@ def choose_scaling(wanted: Rope, base: Any) -> Rope:
             "or set rope.native_length if its config overstates that"
         )
     stretch, given = target / native, wanted.model_dump(exclude_unset=True)
-    parameters = getattr(base, "rope_parameters", None) or {}
+    parameters = rope.parameters_of(base)
     if "type" in given or wanted.own_keys:
         return Rope(**{"factor": stretch} | given)
     if parameters.get("rope_type") in rope.COMPOSABLE:
         return Rope(**{"type": parameters["rope_type"], "factor": stretch} | given)
-    chosen = {
-        "type": "llama3",
-        "factor": SPARE_RANGE * stretch,
-        "low_freq_factor": TURNS[0],
-        "high_freq_factor": TURNS[1],
-        "temperature": round(1 + WARMING * math.log(stretch), 2) if rope.rotates_whole_heads(base) else 1,
-    }
+    factor, temperature = SPARE_RANGE * stretch, round(1 + WARMING * math.log(stretch), 2)
+    chosen: dict[str, Any] = {"type": "llama3", "low_freq_factor": TURNS[0], "high_freq_factor": TURNS[1]}
+    if parameters and not rope.can_state(base, "llama3"):
+        slowing = _slowing(parameters["rope_theta"], rope.rotary_size(base), native, factor)
+        implied = math.sqrt(1 + math.log(stretch) / math.log(native))  # what runtimes that ignore the key apply
+        chosen = {"type": "longrope", "short_factor": slowing, "long_factor": slowing, "attention_factor": implied}
+        temperature = round(temperature / implied, 4)
+    chosen |= {"factor": factor, "temperature": temperature if rope.takes_temperature(base) else 1}
     return Rope(**chosen | given)
+
+
+def _slowing(theta: float, rotary: int, native: int, factor: float) -> list[float]:
+    """How many times slower `llama3` scaling makes each wave."""
+    turns = [native / math.tau / theta ** (pair / rotary) for pair in range(0, rotary, 2)]
+    kept = [min(max((count - TURNS[0]) / (TURNS[1] - TURNS[0]), 0), 1) for count in turns]
+    return [round(1 / (share + (1 - share) / factor), 6) for share in kept]

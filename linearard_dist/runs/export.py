@@ -1,8 +1,5 @@
 """From a checkpoint to a Hugging Face folder that loads scaled everywhere."""
 
-import copy
-import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line
 from linearard_dist.models import hub, tuning
 from linearard_dist.models.spec import ModelSpec, read_spec
-from linearard_dist.runs import atomic, checkpoints, stamp
+from linearard_dist.runs import atomic, checkpoints, companions, stamp
 from linearard_dist.runs.base import check_base
 from linearard_dist.runs.card import write_card
 from linearard_dist.runs.checkpoints import Checkpoint
@@ -57,7 +54,7 @@ def merged_model(recipe: Recipe, checkpoint: Checkpoint, dtype: torch.dtype) -> 
     for name in checkpoint.weight_names():
         value = checkpoint.tensor("weight", name)
         if name.endswith(_LORA_A):
-            lora, module = tuning.lora_config(spec.family, recipe.tune), name.removesuffix(_LORA_A)
+            lora, module = tuning.lora_config(spec.projections, recipe.tune), name.removesuffix(_LORA_A)
             base = weights[f"{module}.weight"]
             base.copy_(base.float() + lora.lora_alpha / lora.r * checkpoint.tensor("weight", module + _LORA_B) @ value)
         elif not name.endswith(_LORA_B):
@@ -81,7 +78,7 @@ def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: to
 def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
     """A peft adapter, with the scaled config that the base model must be loaded under."""
     spec = read_spec(recipe)
-    config = tuning.lora_config(spec.family, recipe.tune)
+    config = tuning.lora_config(spec.projections, recipe.tune)
     config.base_model_name_or_path, config.inference_mode = recipe.model, True
     tensors = {
         f"base_model.model.{name.replace('.default.', '.')}": checkpoint.tensor("weight", name)
@@ -103,34 +100,7 @@ def _check_finite(weights: dict[str, torch.Tensor], checkpoint: Checkpoint) -> N
         )
 
 
-def legacy_rope_keys(spec: ModelSpec) -> dict[str, Any]:
-    """The same scaling in the keys that transformers 4, and tools built on it, read."""
-    scaling = copy.deepcopy(spec.student_config.rope_parameters)
-    keys = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
-    keys |= {legacy: keys[name] for name, legacy in spec.family.legacy_keys.items() if name in keys}
-    if scaling["rope_type"] == "longrope":  # there it finds the native length only at the top level
-        keys["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-    return keys | {"rope_scaling": None if scaling["rope_type"] == "default" else scaling}
-
-
-def _update(path: Path, changes: dict[str, Any]) -> None:
-    if path.exists():
-        content = json.loads(path.read_text(encoding="utf-8")) | changes
-        path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
 def _finish(folder: Path, recipe: Recipe, spec: ModelSpec, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-    # Copied, not saved again: transformers 5 would write tokenizer files that version 4 cannot read.
-    source = hub.local_folder(recipe.model, hub.COMPANION_FILES)
-    for path in (path for pattern in hub.COMPANION_FILES for path in source.glob(pattern) if path.is_file()):
-        target = folder / path.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
-    precision = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    _update(folder / "config.json", legacy_rope_keys(spec) | precision)
-    _update(folder / "tokenizer_config.json", {"model_max_length": spec.target_length})
-    generation = folder / "generation_config.json"
-    if generation.exists() and json.loads(generation.read_text()).get("max_length") == spec.native_length:
-        _update(generation, {"max_length": spec.target_length})
+    companions.write(folder, recipe.model, spec, dtype)
     write_card(folder, recipe, spec, checkpoint.step)
     stamp.write(folder, checkpoint.step, checkpoint.seal, checkpoint.manifest["fingerprints"])

@@ -93,7 +93,7 @@ def _chats(recipe: Recipe) -> frozenset[str]:
 
 @torch.no_grad()
 def _weight_rms(model: Any, spec: ModelSpec) -> float:
-    weights = [module.weight for name, module in model.named_modules() if name.endswith(spec.family.projections)]
+    weights = [module.weight for name, module in model.named_modules() if name.endswith(spec.projections)]
     return (sum(weight.float().square().sum().item() for weight in weights) / sum(map(torch.numel, weights))) ** 0.5
 
 

@@ -1,6 +1,5 @@
 """The student: the RoPE-scaled model under ZeRO-3, and one optimizer step of it."""
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from linearard_dist.losses.next_token import Head
 from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker, Positions
+from linearard_dist.models.self_check import take_over_checked
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Receiver
 from linearard_dist.parallel.hardware import GIB
@@ -29,10 +29,11 @@ from linearard_dist.training.teacher import Teacher
 
 
 def load_weights(plan: Plan, device: torch.device) -> Any:
-    recipe, resident = plan.recipe, plan.memory.resident
-    with contextlib.nullcontext() if resident else engine.sharded_loading(plan):
-        placement = {"device_map": device} if resident else {}
-        return hub.load_model(recipe.model, plan.spec.student_config, plan.dtype, recipe.trust_remote_code, **placement)
+    recipe = plan.recipe
+    placement: dict[str, Any] = (
+        {"device_map": device} if plan.memory.resident else {"within": engine.sharded_loading(plan)}
+    )
+    return hub.load_model(recipe.model, plan.spec.student_config, plan.dtype, recipe.trust_remote_code, **placement)
 
 
 class Student:
@@ -52,9 +53,9 @@ class Student:
         self._rank = torch.distributed.get_rank()
         recipe, spec = plan.recipe, plan.spec
         backend = choose_backend(recipe.attention, device, plan.dtype)
-        spec.family.prepare(model)
-        tuning.unfreeze(model, spec.family, recipe.tune)
-        self._positions = PositionMaker(spec, model, device)
+        take_over_checked(model, spec, device, engine.whole_value)
+        tuning.unfreeze(model, spec.projections, recipe.tune)
+        self._positions = PositionMaker(spec, device)
         self._decoder = Decoder(model, spec, backend, group)
 
         models = [model]
@@ -73,7 +74,7 @@ class Student:
         if recipe.tune.method == "lora":
             torch.manual_seed(recipe.seed)
             with device:
-                tuning.add_lora(model, spec.family, recipe.tune)
+                tuning.add_lora(model, spec.projections, recipe.tune)
 
         self.engine = engine.Engine(plan, tuning.weight_owners(*models, self._head), tuning.trainable(model), resume)
 

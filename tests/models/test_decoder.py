@@ -1,15 +1,17 @@
 import pytest
 import torch
+import transformers
 
-from linearard_dist.models import hub
+from linearard_dist.models import fused, hub
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker
 from linearard_dist.models.rope import Grouping
 from linearard_dist.models.spec import read_spec
+from linearard_dist.models.takeover import take_over
+from linearard_dist.ops.vocabulary import vocabulary_loss
 from linearard_dist.parallel.shard import Shard, Tap
 from tests.support import dense, tiny
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
 EVERYTHING = [Tap(kind, layer) for kind in ("q", "k", "v", "hidden") for layer in (0, 1)]
 TOKENS = torch.randint(300, (2, 100), generator=torch.Generator().manual_seed(0))
 
@@ -18,28 +20,67 @@ def build(recipe, role="student"):
     spec = read_spec(recipe)
     config = getattr(spec, f"{role}_config")
     model = hub.load_model(recipe.model, config, torch.float32)
-    spec.family.prepare(model)
+    take_over(model, spec.anatomy)
     decoder = Decoder(model, spec, "sdpa")
 
     def run(tokens, positions, taps=EVERYTHING):
         return decoder(tokens, positions, taps, Shard(tokens.shape[1], spec.heads, spec.kv_heads))
 
-    return run, PositionMaker(spec, model, torch.device("cpu")), dense.load(recipe.model, config), model
+    return run, PositionMaker(spec, torch.device("cpu")), dense.load(recipe.model, config), model
+
+
+def eager(recipe, config=None):
+    return transformers.AutoModelForCausalLM.from_pretrained(recipe.model, config=config, attn_implementation="eager")
 
 
 @pytest.mark.parametrize(
     ("family", "rope"),
-    [(family, "yarn") for family in FAMILIES]
-    + [(f, rope) for f in ("llama", "gpt_neox") for rope in tiny.ROPES if rope != "yarn"],
+    [(family, tiny.rope_for(family)["type"]) for family in tiny.FAMILIES]
+    + [(f, rope) for f in ("llama", "gpt_neox", "gemma3") for rope in tiny.ROPES if rope != "yarn"]
+    + [("glm", "yarn")],
 )
-def test_taps_are_what_transformers_computes(assets, tmp_path, family, rope):
+def test_taps_and_logits_are_what_transformers_computes(assets, tmp_path, family, rope):
     recipe = assets.recipe(tmp_path, model=family, rope={"type": rope, "factor": 4, **tiny.ROPES[rope]})
-    run, positions, reference, _ = build(recipe)
-    qkv, hidden, logits = dense.run(reference, TOKENS)
-    for tap, value in run(TOKENS, positions.student(100)).items():
+    spec, (run, positions, reference, model) = read_spec(recipe), build(recipe)
+    qkv, hidden, _ = dense.run(reference, TOKENS)
+    found = run(TOKENS, positions.student(100))
+    for tap, value in found.items():
         expected = hidden[tap.layer] if tap.kind == "hidden" else qkv[tap.layer][tap.kind]
+        if tap.kind in "qk" and family in ("cohere", "glm"):  # their coordinates come in another order
+            value, expected = value.sort().values, expected.sort().values
         torch.testing.assert_close(value, expected, rtol=1e-4, atol=1e-4)
-    assert not torch.allclose(logits, dense.run(dense.load(recipe.model), TOKENS)[2], atol=1e-2), "nothing was scaled"
+    logits = spec.logits(model.get_output_embeddings()(found[Tap("hidden", 1)]))
+    torch.testing.assert_close(logits, eager(recipe, spec.student_config)(TOKENS).logits, rtol=0, atol=1e-4)
+    assert not torch.allclose(logits, eager(recipe)(TOKENS).logits, atol=1e-2), "nothing was scaled"
+
+
+@pytest.mark.parametrize(("family", "norms", "mlps"), [("qwen3", 9, 2), ("gemma3", 13, 0), ("cohere", 0, 2)])
+def test_modules_are_fused_and_weights_keep_their_names(assets, tmp_path, family, norms, mlps):
+    _, _, reference, model = build(assets.recipe(tmp_path, model=family))
+    kinds = [type(module) for module in model.modules()]
+    assert (kinds.count(fused.RMSNorm), kinds.count(fused.SwiGLU)) == (norms, mlps)
+    assert list(model.state_dict()) == list(reference.state_dict())
+
+
+def test_capped_attention_has_the_gradient_of_transformers_under_recomputation(assets, tmp_path, monkeypatch):
+    monkeypatch.setattr("linearard_dist.ops.attention.BLOCK_ELEMENTS", 1)
+    recipe, last = assets.recipe(tmp_path, model="gemma2"), Tap("hidden", 1)
+    spec, (_, positions, _, model) = read_spec(recipe), build(recipe)
+    reference = eager(recipe, spec.student_config)
+    hidden = Decoder(model, spec, "sdpa")(TOKENS, positions.student(100), [last], Shard(100, 9, 3), 1)[last]
+    labels = TOKENS.flatten(), torch.ones(200)
+    options = {"labels": labels, "teacher": None, "lm": 1, "logit": 0, "finish": spec.logits}
+    vocabulary_loss(hidden.flatten(0, 1), model.lm_head.weight, **options)[0].backward()
+    torch.nn.functional.cross_entropy(reference(TOKENS).logits.mT, TOKENS, reduction="sum").backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert dense.relative_error(ours.grad, theirs.grad) < 1e-4
+
+
+def test_a_local_rope_knows_no_gaps(assets, tmp_path):
+    _, positions, _, _ = build(assets.recipe(tmp_path, model="gemma3"))
+    skipped, plain = positions.skipped(torch.tensor([[0, 1, 100, 101]])), positions.student(4)
+    torch.testing.assert_close(skipped.local.angles, plain.local.angles, rtol=0, atol=0)
+    assert not torch.allclose(skipped.angles.cos, plain.angles.cos)
 
 
 def test_the_pass_stops_at_the_last_tap(assets, tmp_path):
@@ -64,7 +105,7 @@ def test_attention_crosses_a_skip_gap(assets, tmp_path):
     assert (run(changed, positions.skipped(gapped))[last] - result)[0, 10:].abs().amax(-1).min() > 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt_neox", "gemma2", "granite"])
 def test_the_grouped_teacher_follows_its_formula_and_is_native_within_near(assets, tmp_path, family):
     run, positions, reference, _ = build(assets.recipe(tmp_path, model=family), "teacher")
     result = run(TOKENS, positions.teacher(100, Grouping(near=10, group=6)))[Tap("hidden", 1)]
@@ -74,21 +115,20 @@ def test_the_grouped_teacher_follows_its_formula_and_is_native_within_near(asset
     assert not torch.allclose(result[:, 20:], native[:, 20:], atol=1e-2)
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "gemma2"])
 def test_a_sliding_window_is_kept_unless_removed(assets, tmp_path, family):
     assert 12 in read_spec(assets.recipe(tmp_path, model=family)).windows
     recipe = assets.recipe(tmp_path, model=family, sliding_window="remove")
-    run, positions, reference, _ = build(recipe)
-    assert read_spec(recipe).windows == (None, None)
+    spec, (run, positions, _, _) = read_spec(recipe), build(recipe)
+    assert spec.windows == (None, None)
     result = run(TOKENS, positions.student(100))[Tap("hidden", 1)]
-    torch.testing.assert_close(result, dense.run(reference, TOKENS)[1][1], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(result, eager(recipe, spec.student_config).base_model(TOKENS)[0], rtol=1e-4, atol=1e-4)
 
 
-def test_angles_at_32767_survive_a_bf16_model(assets, tmp_path):
+def test_angles_at_32767_are_exact(assets, tmp_path):
     recipe = assets.recipe(tmp_path, model="long", rope={"type": "linear", "factor": 4})
     spec = read_spec(recipe)
-    model = hub.load_model(recipe.model, spec.student_config, torch.bfloat16).bfloat16()
-    cos, sin = PositionMaker(spec, model, torch.device("cpu")).student(32768).angles
+    cos, sin = PositionMaker(spec, torch.device("cpu")).student(32768).angles
     exact = 32767 / 4 * 10000 ** -torch.arange(0, 1, 0.25, dtype=torch.float64)
     torch.testing.assert_close(
         torch.stack([cos, sin])[:, 0, 0, -1].double(), torch.stack([exact.cos(), exact.sin()]), rtol=0, atol=1e-3

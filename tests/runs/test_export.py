@@ -15,6 +15,7 @@ from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker
 from linearard_dist.models.spec import read_spec
+from linearard_dist.models.takeover import take_over
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.runs import atomic, checkpoints
 from linearard_dist.runs.export import export_model, export_run
@@ -54,12 +55,13 @@ def student_logits(recipe, checkpoint):
     """From the training code's own forward pass, with adapters unmerged."""
     spec = read_spec(recipe)
     model = hub.load_model(recipe.model, spec.student_config, torch.float32)
-    tuning.unfreeze(model, spec.family, recipe.tune)
+    take_over(model, spec.anatomy)
+    tuning.unfreeze(model, spec.projections, recipe.tune)
     if recipe.tune.method == "lora":
-        tuning.add_lora(model, spec.family, recipe.tune)
+        tuning.add_lora(model, spec.projections, recipe.tune)
     for name, parameter in tuning.trainable(model).items():
         parameter.copy_(checkpoint.tensor("weight", name))
-    positions, last = PositionMaker(spec, model, torch.device("cpu")).student(120), Tap("hidden", 1)
+    positions, last = PositionMaker(spec, torch.device("cpu")).student(120), Tap("hidden", 1)
     hidden = Decoder(model, spec, "sdpa")(TOKENS, positions, [last], Shard(120, spec.heads, spec.kv_heads))[last]
     return model.get_output_embeddings()(hidden)
 

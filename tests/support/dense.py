@@ -41,12 +41,13 @@ def _recording_attention(module, q, k, v, mask, scaling, **options):
     distance = at[:, None] - at
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     logits = q @ k.mT
-    if grouping := getattr(module, "grouping", None):
+    if (grouping := getattr(module, "grouping", None)) and not options.get("sliding_window"):
         near, group, frequencies = grouping
         far_q = rotate(q, at // group + near - near // group - at, frequencies)
         logits = torch.where(distance < near, logits, (far_q @ rotate(k, at // group - at, frequencies).mT).to(q.dtype))
     hidden = (distance < 0) | (distance >= (options.get("sliding_window") or len(at)))
-    return ((logits * scaling).masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(1, 2), None
+    logits = cap * (logits * scaling / cap).tanh() if (cap := options.get("softcap")) else logits * scaling
+    return (logits.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(1, 2), None
 
 
 transformers.AttentionInterface.register("recording", _recording_attention)

@@ -25,6 +25,7 @@ SHAPE = {
     "eos_token_id": 1,
 }
 HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hidden_size": 72}
+LOCAL_LAST = {"sliding_window": 12, "layer_types": ["full_attention", "sliding_attention"]}
 CONFIGS = {
     "llama": ("llama", HEADS | {"tie_word_embeddings": True}),
     "one_kv_head": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 1}),
@@ -32,11 +33,28 @@ CONFIGS = {
     "qwen2": ("qwen2", HEADS | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
     "qwen3": ("qwen3", HEADS),
     "gpt_neox": ("gpt_neox", {"num_attention_heads": 3, "rotary_pct": 0.5, "rotary_emb_base": 5000}),
+    "gemma2": ("gemma2", HEADS | {"sliding_window": 12, "query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0,
+                                  "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", HEADS | LOCAL_LAST | {"query_pre_attn_scalar": 5}),
+    "olmo2": ("olmo2", HEADS),
+    "olmo3": ("olmo3", HEADS | LOCAL_LAST),
+    "phi3": ("phi3", HEADS | {"original_max_position_embeddings": NATIVE, "pad_token_id": None}),
+    "granite": ("granite", HEADS | {"embedding_multiplier": 3.0, "residual_multiplier": 0.5,
+                                    "attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "smollm3": ("smollm3", HEADS | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "cohere": ("cohere", HEADS | {"use_qk_norm": True, "logit_scale": 0.5}),
+    "qwen3_moe": ("qwen3_moe", HEADS | {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "mixtral": ("mixtral", HEADS | {"num_local_experts": 4}),
+    "glm": ("glm", HEADS | {"pad_token_id": None}),  # which the product does not name: half a head, interleaved
     "long": ("llama", {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 16,
                        "max_position_embeddings": 8192}),
     "roomy": ("llama", HEADS | {"max_position_embeddings": 256}),
     "wide": ("llama", HEADS | {"head_dim": 64, "max_position_embeddings": 256, "initializer_range": 0.05}),
 }  # fmt: skip
+FAMILIES = [
+    "llama", "mistral", "qwen2", "qwen3", "gpt_neox", "gemma2", "gemma3", "olmo2", "olmo3", "phi3", "granite",
+    "smollm3", "cohere", "qwen3_moe", "mixtral",
+]  # fmt: skip
 ROPES = {
     "linear": {},
     "yarn": {"beta_fast": 8},
@@ -46,6 +64,12 @@ ROPES = {
     "base": {},
 }
 ALL_TERMS = {"relation": 1, "logit": 2, "lm": 0.5, "hidden": 3}
+
+
+def rope_for(family):
+    """A scaling that the family's config can state."""
+    kind = "longrope" if family == "phi3" else "yarn"
+    return {"type": kind, "factor": 4, **ROPES[kind]}
 
 
 @functools.cache
@@ -85,7 +109,8 @@ class Assets:
         path = self.folder / "-".join([name, *(f"{key}-{abs(hash(str(value)))}" for key, value in changes.items())])
         if not path.exists():
             kind, settings = CONFIGS[name]
-            config = transformers.AutoConfig.for_model(kind, **SHAPE | settings | changes, vocab_size=len(tokenizer()))
+            keys = copy.deepcopy(SHAPE | settings | changes)
+            config = transformers.AutoConfig.for_model(kind, **keys, vocab_size=len(tokenizer()))
             torch.manual_seed(0)
             model = transformers.AutoModelForCausalLM.from_config(config)
             with torch.no_grad():
