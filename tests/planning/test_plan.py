@@ -38,7 +38,7 @@ def shaped(name, shape, *overrides):
         (["rope.native_length=64"], "more than the 32"),
         (["rope={type: longrope, factor: 4, long_factor: [1]}"], "needs 4 numbers"),
         (["model=/no/such/folder"], "is not a folder"),
-        (["model=nobody/gated-model"], "gated.*hf auth login"),
+        (["model=nobody/model"], "Hub is out of reach"),
         (["data.source=missing.jsonl"], "missing.jsonl: no such file"),
         (["deepspeed=missing.json"], "deepspeed: no file"),
     ],
@@ -48,7 +48,15 @@ def test_refusals_name_the_key(assets, tmp_path, overrides, message):
         make_plan(assets.recipe(tmp_path, *overrides), 1, CPU)
 
 
-@pytest.mark.parametrize(("kind", "message"), [("gpt2", "has no RoPE"), ("gemma", "not a supported family")])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("gpt2", "has no RoPE"),
+        ("gemma3", "beside other models"),
+        ("gpt_oss", "sinks"),
+        ("deepseek_v3", "no plain Q, K"),
+    ],
+)
 def test_other_architectures_are_refused(assets, tmp_path, kind, message):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=message):

@@ -11,17 +11,11 @@ import transformers
 
 import linearard_dist as ld
 from linearard_dist.errors import InputError
-from linearard_dist.models import hub, tuning
-from linearard_dist.models.decoder import Decoder
-from linearard_dist.models.positions import PositionMaker
-from linearard_dist.models.spec import read_spec
-from linearard_dist.models.takeover import take_over
-from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.runs import atomic, checkpoints
 from linearard_dist.runs.export import export_model, export_run
-from tests.support import jobs, tiny
+from tests.support import jobs, student, tiny
+from tests.support.student import TOKENS
 
-TOKENS = torch.randint(300, (1, 120), generator=torch.Generator().manual_seed(0))
 FRESH_PROCESS = """
 import sys, torch, transformers
 for folder in sys.argv[1:]:
@@ -50,22 +44,6 @@ def neox_run(assets, tmp_path_factory):
     return trained(assets, tmp_path_factory.mktemp("neox"), model="gpt_neox", tune={"method": "full"})
 
 
-@torch.no_grad()
-def student_logits(recipe, checkpoint):
-    """From the training code's own forward pass, with adapters unmerged."""
-    spec = read_spec(recipe)
-    model = hub.load_model(recipe.model, spec.student_config, torch.float32)
-    take_over(model, spec.anatomy)
-    tuning.unfreeze(model, spec.projections, recipe.tune)
-    if recipe.tune.method == "lora":
-        tuning.add_lora(model, spec.projections, recipe.tune)
-    for name, parameter in tuning.trainable(model).items():
-        parameter.copy_(checkpoint.tensor("weight", name))
-    positions, last = PositionMaker(spec, torch.device("cpu")).student(120), Tap("hidden", 1)
-    hidden = Decoder(model, spec, "sdpa")(TOKENS, positions, [last], Shard(120, spec.heads, spec.kv_heads))[last]
-    return model.get_output_embeddings()(hidden)
-
-
 def test_every_scaling_gives_the_students_logits_in_a_fresh_process(lora_run, neox_run, tmp_path):
     folders = []
     for run in (lora_run, neox_run):
@@ -80,7 +58,7 @@ def test_every_scaling_gives_the_students_logits_in_a_fresh_process(lora_run, ne
             del config["rope_parameters"]  # the older keys must say the same by themselves
             (shutil.copytree(folder, legacy) / "config.json").write_text(json.dumps(config))
             for path in (folder, legacy):
-                torch.save((TOKENS, student_logits(recipe, checkpoints.latest(run))), f"{path}.pt")
+                torch.save((TOKENS, student.logits(recipe, checkpoints.latest(run))), f"{path}.pt")
             folders += [folder, legacy]
     assert subprocess.check_output([sys.executable, "-c", FRESH_PROCESS, *folders], text=True).count("matches") == 24
 
@@ -95,8 +73,8 @@ def test_a_temperature_is_folded_into_the_export(assets, tmp_path, model, change
     exported = transformers.AutoModelForCausalLM.from_pretrained(run.model)
     assert (exported.config.max_position_embeddings, exported.config.rope_parameters["factor"]) == (128, 8)
     logits, checkpoint = exported(TOKENS).logits, checkpoints.latest(run)
-    torch.testing.assert_close(logits, student_logits(run.read_recipe(), checkpoint), rtol=1e-4, atol=1e-4)
-    assert not torch.allclose(logits, student_logits(run.read_recipe(("rope.temperature=1",)), checkpoint), atol=1e-2)
+    torch.testing.assert_close(logits, student.logits(run.read_recipe(), checkpoint), rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(logits, student.logits(run.read_recipe(("rope.temperature=1",)), checkpoint), atol=1e-2)
     with pytest.raises(InputError, match="--adapter"):
         ld.export(run.path, adapter=True)
 
@@ -119,7 +97,7 @@ def test_an_adapter_from_an_earlier_checkpoint(lora_run, tmp_path):
     untrained = base(TOKENS).logits
     logits = peft.PeftModel.from_pretrained(base, folder)(TOKENS).logits
     torch.testing.assert_close(
-        logits, student_logits(recipe, checkpoints.Checkpoint(lora_run.checkpoint(2))), rtol=1e-4, atol=1e-4
+        logits, student.logits(recipe, checkpoints.Checkpoint(lora_run.checkpoint(2))), rtol=1e-4, atol=1e-4
     )
     assert not torch.allclose(logits, untrained, atol=1e-2)
 
