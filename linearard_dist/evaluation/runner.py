@@ -14,6 +14,7 @@ from torch.nn.attention import sdpa_kernel
 
 from linearard_dist.config.values import as_list
 from linearard_dist.errors import InputError
+from linearard_dist.models import rope
 from linearard_dist.ops.attention import FASTEST_FIRST
 from linearard_dist.ops.vocabulary import tile_rows
 from linearard_dist.planning.evaluation_memory import CHUNK_TOKENS, TokenBytes
@@ -61,7 +62,7 @@ class Runner:
         self._head_is_last = self._returns_head_output()
         # A window takes a mask, and so do grouped heads in fp32 on a GPU. Some scalings need all positions at once.
         masked = getattr(config, "sliding_window", None) or (kind == "cuda" and model.dtype == torch.float32)
-        scaling = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        scaling = rope.parameters_of(config).get("rope_type")
         self._chunk = CHUNK_TOKENS if masked and scaling not in ("dynamic", "longrope") else None
 
     def batches(self, items: Sequence[T], length: int, after: int = 0) -> Iterator[Sequence[T]]:

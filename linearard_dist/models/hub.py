@@ -30,14 +30,16 @@ _WITH_WEIGHTS = ("*.index.json", weights.ADAPTER)
 
 @contextlib.contextmanager
 def _explained(model: str, part: str = "", downloading: bool = False) -> Iterator[None]:
-    """Any error counts: the libraries, and a model's own code, raise all kinds on a file that they cannot use."""
+    """The libraries, and a model's own code, raise all kinds of error on a file that they cannot use."""
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.disable_progress_bars()
     try:
         yield
-    except (JobError, MemoryError, torch.OutOfMemoryError, torch.distributed.DistError):
+    except (JobError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, RuntimeError) and not downloading:  # of a device or a peer, and not of the files
+            raise
         raise _explanation(model, part, downloading, error) from None
 
 

@@ -65,15 +65,21 @@ def check_tensors(model: str, stored: dict[str, Tensor], skeleton: Any) -> None:
     for name, tensor in stored.items():
         if name in expected:
             if tensor.shape != expected[name].shape:
-                raise mismatch(model, f"{name} is {list(tensor.shape)}, and not {list(expected[name].shape)}")
+                raise _mismatch(model, f"{name} is {list(tensor.shape)}, and not {list(expected[name].shape)}")
             continue
         layer = re.match(rf"{skeleton.base_model_prefix}\.layers\.(\d+)\.", name)
         beside_a_weight = f"{name.rpartition('.')[0]}.weight" in expected  # a bias, or a scale
         if beside_a_weight or (layer and int(layer[1]) >= layers):
-            raise mismatch(model, f"it has no place for {name}")
+            raise _mismatch(model, f"it has no place for {name}")
+    # Experts are stored one by one and held in stacks, so only their sizes compare.
+    ours, theirs = (
+        sum(tensor.numel() for name, tensor in tensors.items() if ".experts." in name) for tensors in (stored, expected)
+    )
+    if ours and theirs and ours != theirs and layers == config.num_hidden_layers:
+        raise _mismatch(model, f"its experts have {ours:,} parameters, and not {theirs:,}")
 
 
-def mismatch(model: str, how: str) -> InputError:
+def _mismatch(model: str, how: str) -> InputError:
     return InputError(f"model: the weights of {model} do not match its config.json ({how}): restore the original files")
 
 

@@ -66,7 +66,7 @@ def figures(plan: Plan) -> dict[str, Any]:
 
 def warnings(plan: Plan) -> list[str]:
     spec, layout, found = plan.spec, plan.layout, []
-    if window := min((w for w in spec.windows if w and w < spec.target_length), default=None):
+    if (window := max(w or spec.target_length for w in spec.windows)) < spec.target_length:
         found.append(
             f"The model's sliding window of {window:,} tokens is kept, so attention reaches no further. "
             "To extend it, set sliding_window=remove and rope.native_length."

@@ -15,7 +15,7 @@ FAST_LINK_RANKS = 8  # beyond one node's GPUs the assumed slow-down is a further
 def sequence_flops(spec: ModelSpec, planned: PartPlan) -> tuple[float, float]:
     """(teacher, student) floating-point operations for one sequence."""
     length, objective = planned.part.seq_len, next(iter(planned.objectives.values()))
-    linear = 2 * length * spec.parameters
+    linear = 2 * length * spec.active_parameters
     square = length**2 * spec.head_dim  # one triangular product of one head
     attention = 2 * square * spec.heads * spec.layers
     relations = sum(

@@ -18,8 +18,8 @@ TUNES = [{"method": "qkv"}, {"method": "lora", "rank": 3}, {"method": "full"}]
 
 @pytest.fixture(scope="module")
 def train():
-    with crew.of(1) as alone, crew.of(3) as together:
-        yield lambda recipe: (together if recipe.parallel.teachers else alone)(recipe)
+    with crew.of(3) as train:
+        yield train
 
 
 @pytest.mark.parametrize(("family", "tune"), list(zip(tiny.FAMILIES, itertools.cycle(TUNES))), ids=str)

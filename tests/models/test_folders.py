@@ -71,6 +71,13 @@ def test_faulty_weights_are_refused_with_their_cause(folder, fault):
         load(folder)
 
 
+def test_experts_must_match_the_config_too(assets, tmp_path):
+    folder = shutil.copytree(assets.model("mixtral"), tmp_path / "base")
+    edit(folder / "config.json", intermediate_size=32)
+    with pytest.raises(InputError, match="its experts have"):
+        load(folder)
+
+
 @pytest.mark.parametrize("key", ["quantization_config", "quantization"])
 def test_declared_quantisation_is_refused_by_the_plan(assets, folder, key):
     edit(folder / "config.json", **{key: {"bits": 4}})

@@ -1,6 +1,7 @@
 """Processes that run one job after another, which saves each job the start of its ranks."""
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -17,24 +18,29 @@ from tests.support import warm
 
 
 def _work(recipe, number, size, port):
+    import deepspeed
+
     from linearard_dist.training.worker import run_worker
 
+    deepspeed.utils.groups._WORLD_GROUP = None  # it keeps its copy of the last job's
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # or each job's collection walks through all the libraries
     store = TCPStore("127.0.0.1", port)
     run_worker(recipe, Launch(number, size, "host", torch.device("cpu"), store, threading.Event(), logging.error, None))
 
 
 @contextlib.contextmanager
 def of(size):
-    """Gives a function like `jobs.train`. Each process keeps its rank, and a job that fails ends them all."""
+    """Gives a function like `jobs.train`. A job that fails ends them all."""
 
     def train(recipe):
         ranks = wanted_size(recipe.parallel, 1)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
             store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-        for work in [processes[number].submit(_work, recipe, number, ranks, store.port) for number in range(ranks)]:
+        # The last, a teacher otherwise, takes a job of one: DeepSpeed's counters must stay alike among the students.
+        for work in [one.submit(_work, recipe, n, ranks, store.port) for n, one in enumerate(processes[-ranks:])]:
             work.result()
         return RunFolder(recipe.output)
 
