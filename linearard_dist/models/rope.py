@@ -80,7 +80,7 @@ def can_state(base: Any, kind: str) -> bool:
     own: dict[str, Any] = {"long_factor": [2.0] * (rotary_size(base) // 2)} if kind == "longrope" else {}
     try:
         _merged(trial, Rope(type=kind, factor=2, **own), base.max_position_embeddings).validate_rope()
-    except ValueError:
+    except (ValueError, TypeError):
         return False
     return True
 
