@@ -52,8 +52,8 @@ def take_over(model: Any, anatomy: Anatomy) -> None:
     model.base_model.rotary_emb = _NoAngles()
     for place, layer in enumerate(model.base_model.layers):
         attention = anatomy.attention_of(layer)
-        attention.__class__ = without_rotation(type(attention))
-        layer.__class__, layer.place = _surrounded(type(layer)), place
+        attention.__class__ = without_rotation(attention.__class__)
+        layer.__class__, layer.place = _surrounded(layer.__class__), place
 
 
 def call_with(variable: ContextVar[Any], answer: Callable[..., Tensor], forward: Forward, x: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class MemoryModel:
         spec, tune = self.spec, self.tune
         shard = Shard(part.seq_len, spec.heads, spec.kv_heads, 0, self.layout.sequence)
         tokens, inner = micro_batch * size_of(shard.tokens), spec.anatomy.inner
-        per_token = spec.anatomy.outer_tensors * spec.width + spec.anatomy.inner_tensors * inner
+        per_token: float = spec.anatomy.outer_tensors * spec.width + spec.anatomy.inner_tensors * inner
         if tune.method == "lora":
             dropped = spec.width * (1 + 1 / self.itemsize) if tune.dropout else 0
             per_token += len(spec.projections) * (tune.rank + dropped) - (spec.width if tune.dropout else 0)

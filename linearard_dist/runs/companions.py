@@ -53,7 +53,7 @@ def legacy_rope_keys(config: Any) -> Json:
     if rope.scaled_kind(config) and config.model_type not in ("gemma3_text", "olmo3"):
         return {}  # another model would take them for the RoPE of all its layers
     scaling = dict(rope.parameters_of(config))
-    keys = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    keys: Json = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
     if config.model_type == "gpt_neox":
         keys |= {legacy: keys[name] for name, legacy in _NEOX_KEYS.items() if name in keys}
     if config.model_type == "gemma3_text":
