@@ -85,11 +85,11 @@ def test_the_command_needs_no_data_and_require_tells_a_pipeline(assets, tmp_path
 def test_plan_and_preview_name_what_the_weights_settle(assets, tmp_path, capsys):
     path = assets.recipe_file(tmp_path / "run", model="roomy", rope={"target_length": 512}, stages="auto")
     ld.plan(path)
-    assert "at the start: the learning rates, auto-text, auto-quiz." in capsys.readouterr().out
+    assert "at the start: the learning rates, auto-text, auto-quiz, auto-chat." in capsys.readouterr().out
     lines = subprocess.check_output([jobs.BIN / "linearard", "preview", path, "auto.tokens=8k", "--json"], text=True)
     rows = [json.loads(line) for line in lines.splitlines()]
     assert {row["corpus"] for row in rows if row["input_ids"]} == {"source", "auto-code"}
-    assert {row["corpus"] for row in rows if not row["input_ids"]} == {"auto-text", "auto-quiz"}
+    assert {row["corpus"] for row in rows if not row["input_ids"]} == {"auto-text", "auto-quiz", "auto-chat"}
     assert not (tmp_path / "run").exists()
 
 

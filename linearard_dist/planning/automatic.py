@@ -2,7 +2,7 @@
 
 Every step has two batches. The first practises retrieval on the user's text, with drills: at the target length in
 the first stage, and across skipped positions in the second. The other, the anchor, holds every kind of text to the
-teacher at plain positions: what is not anchored drifts. docs/extend.md says what each choice earns.
+teacher at plain positions: what is not anchored drifts.
 """
 
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ def _stages(
         "loss": LONG_LOSS,
         "drills": {"per_4k": 8, "text_weight": 2},
     }
-    return [both | long, both | short]  # the other way round, the long stage spoils short answers for good
+    return [both | long, both | short]  # the other way round, answers at short lengths end up worse
 
 
 def drawn_tokens(recipe: Recipe, corpus: str) -> int:

@@ -2,14 +2,15 @@ import functools
 import json
 from pathlib import Path
 
-import lm_eval.tasks
 import pytest
-from lm_eval.tasks import TaskManager
 
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation import command, official
 from linearard_dist.evaluation.runner import Runner
 from tests.support import copier
+
+lm_eval_tasks = pytest.importorskip("lm_eval.tasks")  # so that `pytest -m gpu` needs no extra
+TaskManager = lm_eval_tasks.TaskManager
 
 LOCAL_TASKS = {
     "choice.yaml": """
@@ -74,7 +75,7 @@ def tasks(tmp_path_factory):
 @pytest.fixture
 def own_tasks_only(monkeypatch):
     """Listing all of lm-eval's tasks takes longer than running these."""
-    monkeypatch.setattr(lm_eval.tasks, "TaskManager", functools.partial(TaskManager, include_defaults=False))
+    monkeypatch.setattr(lm_eval_tasks, "TaskManager", functools.partial(TaskManager, include_defaults=False))
 
 
 def target(folder, native=256, **damage):
@@ -115,7 +116,7 @@ def test_ruler_runs_and_trusts_no_code_of_the_models(own_tasks_only, tmp_path):
     config = json.loads((model / "tokenizer_config.json").read_text())
     config["auto_map"] = {"AutoTokenizer": [None, "custom.Tokenizer"]}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
-    ruler = Path(lm_eval.tasks.__file__).with_name("ruler")
+    ruler = Path(lm_eval_tasks.__file__).with_name("ruler")
     models = command.find_target(str(model), None, tmp_path / "out", False)
     found = official.evaluate_official(models, [], ["ruler_fwe"], [512], limit=2, include=ruler)
     assert list(found["models"]["model"]["long_tasks"]["512"]) == ["ruler_fwe"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import yaml
 
 import linearard_dist as ld
 from linearard_dist.runs.folder import RunFolder
@@ -68,8 +69,9 @@ def test_an_early_model_that_the_release_called_done_is_replaced():
 
 
 def test_a_finished_run_takes_a_further_stage():
-    Path("more.yaml").write_text(Path("lora.yaml").read_text() + "- {seq_len: 30, steps: 2, lr: 0.001}\n")
-    run = ld.train("more.yaml")
+    recipe = yaml.safe_load(Path("lora.yaml").read_text())
+    recipe["stages"].append({"seq_len": 30, "steps": 2, "lr": 1e-3})
+    run = ld.train(recipe)
     assert run.metrics[:16] == ld.Run(RELEASE / "lora").metrics
     assert (run.status["state"], run.status["step"]) == ("done", 18)
 
