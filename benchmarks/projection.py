@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from linearard_dist.config.reader import load_recipe
-from linearard_dist.planning import describe, proposal
+from linearard_dist.planning import describe
 from linearard_dist.planning.plan import Hardware, make_plan
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -24,7 +24,6 @@ def main() -> None:
         recipe = load_recipe("llama3-8b", [f"model={SHAPES / shape}", stages, parallel])
         plan = make_plan(recipe, teachers + students, Hardware("cuda", 80, bf16=True))
         (part,) = plan.parts
-        teacher_flops, student_flops = proposal.sequence_flops(plan.spec, part)
         cells = [
             shape,
             teachers + students,
@@ -33,7 +32,7 @@ def main() -> None:
             describe.size(part.student_bytes),
             describe.size(plan.memory.teacher(part.part, part.objectives[False], recipe.parallel.queue)),
             describe.size(describe.message_bytes(plan, part)),
-            f"{student_flops / teacher_flops:.1f}",
+            f"{part.work.student / part.work.teacher:.1f}",
         ]
         print(f"| {' | '.join(map(str, cells))} |")
 

@@ -18,30 +18,28 @@ TargetWords = tuple[str, str | None, Path | None, bool]  # the arguments of `fin
 log = logging.getLogger(__name__)
 
 
-def plan(asked: Recipe, gpus: int | None, gpu_gib: float) -> dict[str, Any]:
+def plan(asked: Recipe, gpus: int | None, per_node: int, gpu_gib: float) -> dict[str, Any]:
     from linearard_dist.data.checks import check_data
     from linearard_dist.evaluation.questions import read_questions
     from linearard_dist.models import hub
-    from linearard_dist.models.spec import read_spec
     from linearard_dist.parallel import layout
     from linearard_dist.parallel.hardware import Hardware
-    from linearard_dist.planning import describe, proposal
+    from linearard_dist.planning import describe
     from linearard_dist.planning.plan import make_plan
     from linearard_dist.training.settling import foresee
 
-    hardware = Hardware("cuda", gpu_gib, bf16=True)
+    size = layout.wanted_size(asked.parallel, gpus or 1)
+    layout.check_size(size)
+    hardware = Hardware.booked(size, gpus or size, per_node, gpu_gib)
     recipe, pending = foresee(asked, hardware)
-    spec = read_spec(recipe)
-    if gpus:
-        layout.check_size(gpus)
-        found = proposal.propose(recipe, gpus, hardware, spec)
-    else:
-        found = make_plan(recipe, layout.wanted_size(recipe.parallel, 1), hardware, spec)
-    check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), spec.vocab_size)
+    found = make_plan(recipe, size, hardware)
+    check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), found.spec.vocab_size)
     if recipe.eval.qa:
         read_questions(recipe.eval.qa)
     if gpus:
-        log.info("Proposed for %d GPUs of %g GiB:\n", gpus, gpu_gib)
+        log.info("Proposed for %d GPUs of %g GiB, %d to a node:\n", gpus, gpu_gib, min(per_node, gpus))
+    if gpus and gpus != size:
+        log.warning("The recipe's `parallel` makes %d ranks on %d GPUs. Set parallel={} to leave it open", size, gpus)
     log.info("%s", describe.details(found))
     if asked.is_open:
         log.info("\n%s", describe.choices(found, asked))

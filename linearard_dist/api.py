@@ -116,14 +116,18 @@ def extend(
     return train(tree, *overrides)
 
 
-def plan(recipe: RecipeSource, *overrides: str, gpus: int | None = None, gpu_gib: float = 80) -> dict[str, Any]:
-    """Check a recipe and show what it would do, with no GPU or weights. With `gpus`, propose a layout for that many.
+def plan(
+    recipe: RecipeSource, *overrides: str, gpus: int | None = None, gpus_per_node: int = 8, gpu_gib: float = 80
+) -> dict[str, Any]:
+    """Check a recipe and show what it would do, with no GPU or weights. With `gpus`, as a job on that many would.
 
-    Gives `fits`, `teachers`, `students`, `sequence`, `student_gib` and `teacher_gib`.
+    Gives `fits`, `teachers`, `students`, `sequence`, `student_gib`, `teacher_gib`, `hours`, `host_gib` and `disk_gib`.
     """
-    if not (gpus is None or gpus >= 1) or not 1 <= gpu_gib < 1e6:
-        raise InputError(f"--gpus and --gpu-gib must each be at least 1, and are {gpus} and {gpu_gib}")
-    return _call("plan", load_recipe(recipe, overrides), gpus, gpu_gib)
+    if not (gpus is None or gpus >= 1) or gpus_per_node < 1 or not 1 <= gpu_gib < 1e6:
+        raise InputError(
+            f"--gpus, --gpus-per-node and --gpu-gib must each be at least 1, and are {gpus}, {gpus_per_node}, {gpu_gib}"
+        )
+    return _call("plan", load_recipe(recipe, overrides), gpus, gpus_per_node, gpu_gib)
 
 
 def evaluate(

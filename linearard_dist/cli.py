@@ -87,10 +87,18 @@ def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
     gpus: Annotated[int | None, Option(min=1, max=4096, help="Propose a layout for this many GPUs.")] = None,
+    gpus_per_node: Annotated[int, Option(min=1, help="How many of them share a node.")] = 8,
     gpu_gib: Annotated[float, Option(min=1, help="The memory of each GPU.")] = 80,
+    as_json: AsJson = False,
+    require: Annotated[bool, Option("--require", help="Exit with 3 unless the job fits.")] = False,
 ) -> None:
     """Check a recipe and show what it would do. Needs no GPU or weights."""
-    ld.plan(recipe, *overrides or (), gpus=gpus, gpu_gib=gpu_gib)
+    with logs.handled_by(logs.Console(sys.stderr)) if as_json else contextlib.nullcontext():
+        found = ld.plan(recipe, *overrides or (), gpus=gpus, gpus_per_node=gpus_per_node, gpu_gib=gpu_gib)
+    if as_json:
+        print(json.dumps(found))
+    if require and not found["fits"]:
+        raise RequirementError("--require: the job does not fit this hardware")
 
 
 @app.command()

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import zipfile
@@ -43,6 +44,17 @@ def test_plan_proposes_a_layout_from_a_config_alone(capsys, monkeypatch):
     status, text, _ = run(capsys, monkeypatch, "plan", "llama3-8b", model, "--gpus", 8)
     assert status == 0
     assert "(rank 7)" in text
+
+
+def test_plan_gives_json_and_a_status_for_scripts(capsys, monkeypatch):
+    words = ["plan", "llama3-8b", f"model={jobs.ROOT / 'benchmarks/shapes/llama3-70b'}", "--json", "--require"]
+    status, text, _ = run(capsys, monkeypatch, *words, "--gpus", 32, "--gpus-per-node", 4)
+    found = json.loads(text)
+    assert (status, found["fits"], found["teachers"], found["students"]) == (0, True, 0, 32)
+    assert found["hours"] > 0
+    assert found["disk_gib"] > 131
+    status, text, _ = run(capsys, monkeypatch, *words, "--gpus", 1)
+    assert (status, json.loads(text)["fits"]) == (3, False)
 
 
 def test_help_imports_nothing_heavy():

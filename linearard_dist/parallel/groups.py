@@ -34,9 +34,18 @@ def meet(peers: Peers) -> tuple[list[Seat], Hardware]:
     identity = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else f"cpu of {host}"
     mine = Seat(host, os.getpid(), identity), Hardware.of(device)
     met = [(Seat(*seat), Hardware(*has)) for seat, has in peers.gather("hello", mine, "to start", START_SECONDS)]
-    sharing = Counter(seat.device for seat, _ in met)
-    least = min(has.gib / sharing[seat.device] for seat, has in met)
-    return [seat for seat, _ in met], Hardware(met[0][1].device_type, least, all(has.bf16 for _, has in met))
+    return [seat for seat, _ in met], pooled(met)
+
+
+def pooled(met: list[tuple[Seat, Hardware]]) -> Hardware:
+    sharing, nodes = Counter(seat.device for seat, _ in met), Counter(seat.host for seat, _ in met)
+    return Hardware(
+        met[0][1].device_type,
+        min(has.gib / sharing[seat.device] for seat, has in met),
+        all(has.bf16 for _, has in met),
+        tuple(nodes.values()),
+        min(has.host_gib for _, has in met),
+    )
 
 
 def take_rank(peers: Peers, layout: Layout, seats: list[Seat]) -> list[dict[str, Any]]:

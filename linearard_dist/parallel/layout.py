@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from linearard_dist.config.schema import Parallel
 from linearard_dist.errors import InputError
 
-RANKS_PER_TEACHER = 4
 MAX_RANKS = 4096
 
 
@@ -36,6 +35,10 @@ class Layout:
     def teacher_of(self, ticket: int) -> int:
         """The rank that serves the n-th sequence that needs a teacher."""
         return self.students + ticket % self.teachers
+
+    def crosses(self, nodes: Sequence[int]) -> bool:
+        """Whether a sequence group must span nodes, given the ranks on each."""
+        return bool(nodes) and sum(ranks // self.sequence for ranks in nodes) < self.replicas
 
     def place(self, hosts: Sequence[str]) -> list[int]:
         """The rank of each launched process, given its host: groups stay on one host wherever one has room."""
@@ -72,10 +75,8 @@ def check_size(size: int) -> None:
         raise InputError(f"parallel: {size:,} ranks, and the limit is {MAX_RANKS:,}: lower the counts")
 
 
-def choose_layout(
-    parallel: Parallel, size: int, batches: Sequence[int], max_sequence: int, needs_teacher: bool
-) -> Layout:
-    """Fill in what `parallel` leaves open, for a job of `size` ranks."""
+def open_layouts(parallel: Parallel, size: int, max_sequence: int) -> list[Layout]:
+    """Every layout of `size` ranks that keeps what `parallel` sets. Those with fewer teachers come first."""
     teachers, students, sequence = parallel.teachers, parallel.students, parallel.sequence
     check_size(size)
     if sequence and sequence > max_sequence:
@@ -83,20 +84,17 @@ def choose_layout(
             f"parallel.sequence: {sequence} exceeds the query heads or a seq_len: use at most {max_sequence}"
         )
     if teachers is None and students is None:
-        students = size - (max(size // RANKS_PER_TEACHER, 1) if needs_teacher and size > 2 else 0)
-        students = max(students // (sequence or 1), 1) * (sequence or 1)
-    if students is None:
-        students = max(size - (teachers or 0), 1)
-    if teachers is None:
-        teachers = max(size - students, 0)
-    if teachers + students != size:
-        raise InputError(
-            f"parallel: {teachers} teachers and {students} students need {teachers + students} ranks, and the launcher "
-            f"has {size}: change its size, or parallel.teachers and parallel.students"
-        )
-    if sequence is None:  # the least that keeps the most replicas busy
-        options = [s for s in range(1, min(students, max_sequence) + 1) if students % s == 0]
-        sequence = min(options, key=lambda s: sum(-batch % (students // s) * s for batch in batches))
-    if students % sequence:
-        raise InputError(f"parallel.sequence: {sequence} does not divide the {students} students: change one of them")
-    return Layout(teachers, students, sequence)
+        counts = range(size, (size - 1) // 2, -1)
+    else:
+        students = students or max(size - (teachers or 0), 1)
+        teachers = max(size - students, 0) if teachers is None else teachers
+        if teachers + students != size:
+            raise InputError(
+                f"parallel: {teachers} teachers and {students} students need {teachers + students} ranks, and the "
+                f"launcher has {size}: change its size, or parallel.teachers and parallel.students"
+            )
+        counts = range(students, students + 1)
+    sequences = [sequence] if sequence else range(1, max_sequence + 1)
+    if found := [Layout(size - count, count, s) for count in counts for s in sequences if count % s == 0]:
+        return found
+    raise InputError(f"parallel.sequence: {sequence} does not divide the {counts[0]} students: change one of them")

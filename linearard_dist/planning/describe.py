@@ -8,9 +8,12 @@ import yaml
 from linearard_dist.config.schema import Recipe
 from linearard_dist.parallel.hardware import GIB
 from linearard_dist.parallel.shard import Shard
+from linearard_dist.planning import footprint
 from linearard_dist.planning.automatic import CODE, user_corpora
 from linearard_dist.planning.memory import REMEDIES, trainable_parameters
 from linearard_dist.planning.plan import PartPlan, Plan
+
+IDLE_BELOW = 0.6  # of the GPUs' time in use
 
 
 def size(count: float) -> str:
@@ -35,8 +38,22 @@ def summary(plan: Plan) -> str:
         f"Budget  {recipe.tokens:,} tokens in {recipe.steps:,} steps\n"
         f"Layout  parallel.teachers={layout.teachers} parallel.students={layout.students} "
         f"parallel.sequence={layout.sequence} on {plan.hardware.device_type}, "
-        f"frozen weights {'whole on each student' if plan.memory.resident else 'sharded'}"
+        f"frozen weights {'whole on each student' if plan.memory.resident else 'sharded'}{_why_no_teachers(plan)}"
     )
+
+
+def _why_no_teachers(plan: Plan) -> str:
+    if (other := plan.runner_up) is None:
+        return ""
+    if other.teacher_bytes > other.budget:
+        reason = f"on a rank of its own it would need {size(other.teacher_bytes)}"
+    elif not other.training_fits:
+        reason = f"fewer students would need {size(other.student_bytes)} each"
+    elif other.crosses_nodes > plan.crosses_nodes:
+        reason = "with ranks of its own, a sequence group would span nodes"
+    else:
+        reason = f"with ranks of its own, training would take {other.seconds / plan.seconds - 1:.0%} longer"
+    return f"\n        The teacher runs inside the students: {reason}"
 
 
 def choices(plan: Plan, asked: Recipe) -> str:
@@ -59,8 +76,11 @@ def figures(plan: Plan) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         **dataclasses.asdict(plan.layout),
-        "student_gib": max(part.student_bytes for part in plan.parts) / GIB,
-        "teacher_gib": max(part.teacher_bytes for part in plan.parts) / GIB,
+        "student_gib": plan.student_bytes / GIB,
+        "teacher_gib": plan.teacher_bytes / GIB,
+        "hours": plan.seconds / 3600,
+        "host_gib": plan.host_bytes / GIB,
+        "disk_gib": footprint.disk_bytes(plan.recipe, plan.memory) / GIB,
     }
 
 
@@ -71,16 +91,30 @@ def warnings(plan: Plan) -> list[str]:
             f"The model's sliding window of {window:,} tokens is kept, so attention reaches no further. "
             "To extend it, set sliding_window=remove and rope.native_length."
         )
-    if layout.teachers and not any(part.teacher_bytes for part in plan.parts):
+    if layout.teachers and not plan.teacher_bytes:
         found.append("No stage needs a teacher, so the teacher ranks will idle: set parallel.teachers=0.")
     if uneven := sorted({part.part.batch for part in plan.parts if part.part.batch % layout.replicas}):
         found.append(f"A batch of {uneven[0]} does not divide among {layout.replicas} replicas, so some will idle.")
-    if plan.evaluation_bytes > plan.budget:
+    if plan.hardware.device_type == "cuda" and plan.busy_share < IDLE_BELOW:
+        found.append(
+            f"This recipe keeps {layout.size} GPUs only {plan.busy_share:.0%} busy: raise each stage's batch, "
+            "or use fewer."
+        )
+    if plan.crosses_nodes:
+        found.append(f"A sequence group of {layout.sequence} spans nodes, so every layer waits for the network.")
+    if not plan.evaluation_fits:
+        found.append(
+            f"Evaluation needs {size(plan.evaluation_bytes)}, more than a node's ranks have together, so the job "
+            "leaves it out. Use larger nodes, or set eval.enabled=false."
+        )
+    elif plan.evaluation_bytes > plan.budget:
         found.append(
             f"Evaluation needs {size(plan.evaluation_bytes)} on one rank, so the job leaves it out. "
             "`linearard eval` spreads the model over a machine's GPUs."
         )
-    if not plan.fits:
+    if plan.host_bytes > plan.hardware.host_gib * GIB:
+        found.append(f"Offloading or the export needs {size(plan.host_bytes)} of a node's memory, and it has less.")
+    if not plan.training_fits:
         found.append(f"The estimated peak is above the {size(plan.budget)} budget: use more GPUs, or {REMEDIES}.")
     return found
 
@@ -106,6 +140,19 @@ def _part(plan: Plan, planned: PartPlan) -> list[str]:
     ]
 
 
+def _booking(plan: Plan) -> list[str]:
+    memory, hours = plan.memory, plan.seconds / 3600
+    teacher = f", {size(plan.teacher_bytes)} a teacher" if plan.teacher_bytes else ""
+    return [
+        f"Time    {hours:,.2f} hours of training steps, {hours * plan.layout.size:,.2f} GPU-hours: calculated from "
+        "an H100's measured rate on 7B and 8B models",
+        f"GPU     {size(plan.student_bytes)} a student{teacher}, of a budget of {size(plan.budget)}",
+        f"Host    {size(plan.host_bytes)} a node",
+        f"Disk    {size(footprint.disk_bytes(plan.recipe, memory))} for the output, and "
+        f"{size(plan.spec.parameters * memory.itemsize)} for each copy of the base model",
+    ]
+
+
 def details(plan: Plan) -> str:
     lines, layout = [summary(plan), ""], plan.layout
     for index, (stage, parts) in enumerate(zip(plan.recipe.stages, plan.stages, strict=True)):
@@ -114,7 +161,7 @@ def details(plan: Plan) -> str:
         lines += [line for planned in parts for line in _part(plan, planned)]
     if plan.evaluation_bytes:
         lines.append(f"Evaluation: estimated peak memory at least {size(plan.evaluation_bytes)} on each rank")
-    lines.append("")
+    lines += ["", *_booking(plan), ""]
     for rank in range(layout.students):
         shard = plan.shard(plan.parts[0].part, rank)
         lines.append(

@@ -1,7 +1,10 @@
 """A recipe made concrete for a model and a set of devices. Every launcher builds one, so all run the same checks."""
 
+import bisect
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -12,15 +15,17 @@ from linearard_dist.losses import Objective
 from linearard_dist.models.rope import Grouping, choose_grouping
 from linearard_dist.models.spec import ModelSpec, read_spec
 from linearard_dist.parallel.hardware import GIB, Hardware
-from linearard_dist.parallel.layout import Layout, choose_layout
+from linearard_dist.parallel.layout import Layout, open_layouts
 from linearard_dist.parallel.shard import Shard
+from linearard_dist.planning import duration, footprint
 from linearard_dist.planning.evaluation_memory import evaluation_bytes
-from linearard_dist.planning.memory import MemoryModel
-from linearard_dist.planning.zero_config import offload_device, read_zero_config
+from linearard_dist.planning.memory import MemoryModel, trainable_parameters
+from linearard_dist.planning.zero_config import adapted, offload_device, read_zero_config
 
 USABLE_SHARE = 0.85  # of a device; the rest is for the CUDA context, NCCL and fragmentation
 RESIDENT_SHARE = 0.3  # of the budget, that whole frozen weights may take
 MICRO_BATCH_TOKENS = 32768  # per rank; more gains no speed
+TEACHER_PREMIUM = 0.1  # of the time, that ranks of the teachers' own may cost
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class PartPlan:
     recompute: int
     student_bytes: float
     teacher_bytes: float
+    work: duration.Work
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,60 @@ class Plan:
     memory: MemoryModel
     budget: float  # bytes that a rank may plan for
     stages: list[list[PartPlan]]
+    runner_up: "Plan | None" = None  # the best with teacher ranks, if this one could have had them and has none
 
     @property
     def parts(self) -> list[PartPlan]:
         return [part for stage in self.stages for part in stage]
 
+    @cached_property
+    def student_bytes(self) -> float:
+        return max(footprint.loading_bytes(self.memory), *(part.student_bytes for part in self.parts))
+
+    @cached_property
+    def teacher_bytes(self) -> float:
+        return max(part.teacher_bytes for part in self.parts)
+
+    @property
+    def node_ranks(self) -> int:
+        return max(self.hardware.nodes, default=self.layout.size)
+
+    @property
+    def host_bytes(self) -> float:
+        return footprint.host_bytes(self.recipe, self.memory, self.node_ranks)
+
+    @property
+    def training_fits(self) -> bool:
+        return max(self.student_bytes, self.teacher_bytes) <= self.budget
+
+    @property
+    def evaluation_fits(self) -> bool:
+        """Inside the job, or else after it on all GPUs of a node."""
+        return self.evaluation_bytes <= self.budget * self.node_ranks
+
     @property
     def fits(self) -> bool:
-        return all(max(part.student_bytes, part.teacher_bytes) <= self.budget for part in self.parts)
+        return self.training_fits and self.evaluation_fits and self.host_bytes <= self.hardware.host_gib * GIB
+
+    @property
+    def crosses_nodes(self) -> bool:
+        return self.layout.crosses(self.hardware.nodes)
+
+    @cached_property
+    def seconds(self) -> float:
+        """Of the training steps, on H100s."""
+        setting = self.layout, self.spec.heads, self.crosses_nodes
+        return sum(steps * duration.step_seconds(work, *setting) for steps, work in self._work)
+
+    @property
+    def busy_share(self) -> float:
+        busy = sum(steps * duration.busy_seconds(work) for steps, work in self._work)
+        return busy / (self.seconds * self.layout.size)
+
+    @property
+    def _work(self) -> list[tuple[int, list[duration.Work]]]:
+        stages = zip(self.recipe.stages, self.stages, strict=True)
+        return [(stage.steps, [part.work for part in parts]) for stage, parts in stages]
 
     @property
     def evaluation_bytes(self) -> int:
@@ -67,9 +119,26 @@ def make_plan(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec | N
     """Raises InputError for anything that can be known to be wrong without reading weights or data."""
     spec = spec or read_spec(recipe)
     check_sources(recipe.data)
+    return choose_plan(recipe, size, hardware, spec)
+
+
+def choose_plan(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) -> Plan:
+    """The best of the layouts that the recipe leaves open. It looks at no data, which only rank 0 need have."""
+    plans = sorted(_open_plans(recipe, size, hardware, spec), key=_merit)
+    served = (plan for plan in plans if plan.teacher_bytes and not plans[0].layout.teachers)
+    return replace(plans[0], runner_up=next(served, None))
+
+
+def _merit(plan: Plan) -> tuple[float, bool, float]:
+    """Less is better: first the memory that is lacking, then a sequence group across nodes, then the time."""
+    lacking = max(plan.student_bytes - plan.budget, plan.teacher_bytes - plan.budget, 0)
+    return lacking, plan.crosses_nodes, plan.seconds / (1 + TEACHER_PREMIUM * bool(plan.teacher_bytes))
+
+
+def _open_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) -> Iterator[Plan]:
     bf16 = recipe.precision == "bf16" or (recipe.precision == "auto" and hardware.bf16)
     dtype = torch.bfloat16 if bf16 else torch.float32
-    zero = read_zero_config(recipe, bf16)
+    given = read_zero_config(recipe, bf16)
     checked = [
         [
             (part, *_check_part(part, spec, f"stages.{s}" + (f".mix.{p - 1}" if p else "")))
@@ -77,24 +146,20 @@ def make_plan(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec | N
         ]
         for s, stage in enumerate(recipe.stages)
     ]
-    parts = [part for stage in recipe.stages for part in stage.parts]
     needs_teacher = any(o.teacher_taps for stage in checked for _, objectives, _ in stage for o in objectives.values())
-    max_sequence = min(spec.heads, *(part.seq_len for part in parts))
-    layout = choose_layout(recipe.parallel, size, [part.batch for part in parts], max_sequence, needs_teacher)
-
+    max_sequence = min(spec.heads, *(part.seq_len for stage in recipe.stages for part in stage.parts))
     budget = (recipe.memory.gib or hardware.gib * USABLE_SHARE) * GIB
-    resident = recipe.memory.frozen == "resident"
-    if recipe.memory.frozen == "auto" and not offload_device(zero, "param"):
-        small = hardware.device_type == "cuda" and spec.parameters * dtype.itemsize <= RESIDENT_SHARE * budget
-        resident = layout.students == 1 or small
-    resident = resident and recipe.tune.method != "full"
-    if resident:  # DeepSpeed's replacement for every linear layer keeps its input, which a frozen one has no use for
-        zero["zero_optimization"]["memory_efficient_linear"] = False
-    memory = MemoryModel(
-        spec, recipe.tune, layout, zero, dtype.itemsize, resident, needs_teacher and not layout.teachers
-    )
-    stages = [[_fit_part(recipe, memory, budget, *entry) for entry in stage] for stage in checked]
-    return Plan(recipe, spec, layout, hardware, dtype, memory, budget, stages)
+    small = hardware.device_type == "cuda" and spec.parameters * dtype.itemsize <= RESIDENT_SHARE * budget
+
+    for layout in open_layouts(recipe.parallel, size, max_sequence):
+        resident = recipe.memory.frozen == "resident"
+        if recipe.memory.frozen == "auto" and not offload_device(given, "param"):
+            resident = layout.students == 1 or small
+        resident = resident and recipe.tune.method != "full"
+        zero, local_teacher = adapted(given, layout.students, resident), needs_teacher and not layout.teachers
+        memory = MemoryModel(spec, recipe.tune, layout, zero, dtype.itemsize, resident, local_teacher)
+        stages = [[_fit_part(recipe, memory, budget, *entry) for entry in stage] for stage in checked]
+        yield Plan(recipe, spec, layout, hardware, dtype, memory, budget, stages)
 
 
 def _check_part(part: Part, spec: ModelSpec, where: str) -> tuple[dict[bool, Objective], Grouping | None]:
@@ -143,17 +208,20 @@ def _fit_part(
 
     recompute = recipe.memory.recompute
     if isinstance(recompute, str):
-        recompute = next((n for n in range(layers) if recompute == "auto" and fits(micro_batch, n)), layers)
+        least = bisect.bisect_left(range(layers), True, key=lambda n: fits(micro_batch, n))
+        recompute = least if recompute == "auto" else layers
     if part.micro_batch is None:
         most = min(per_replica, MICRO_BATCH_TOKENS * layout.sequence // part.seq_len)
         micro_batch = next((n for n in range(most, 1, -1) if fits(n, recompute)), 1)
+    recompute, trained = min(recompute, layers), trainable_parameters(memory.spec, recipe.tune)
     served = layout.teachers and objective.teacher_taps
     return PartPlan(
         part,
         objectives,
         grouping,
         micro_batch,
-        min(recompute, layers),
+        recompute,
         student_bytes=memory.student(part, objective, micro_batch, recompute),
         teacher_bytes=memory.teacher(part, objective, recipe.parallel.queue) if served else 0,
+        work=duration.Work.of(memory.spec, part, objective, recompute, trained),
     )

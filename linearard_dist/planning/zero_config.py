@@ -68,6 +68,14 @@ def read_zero_config(recipe: Recipe, bf16: bool) -> dict[str, Any]:
     }
 
 
+def adapted(config: dict[str, Any], students: int, resident: bool) -> dict[str, Any]:
+    """For one layout. `resident` says whether its students keep the frozen weights whole."""
+    # DeepSpeed's replacement for every linear layer keeps its input, which a frozen one has no use for.
+    zero = config["zero_optimization"] | ({"memory_efficient_linear": False} if resident else {})
+    exact_sums = {"communication_data_type": "fp32"} if students > 1 else {}
+    return exact_sums | config | {"zero_optimization": zero}
+
+
 def offload_device(config: dict[str, Any], what: str) -> str | None:
     """Where "param" or "optimizer" state is offloaded to, if anywhere."""
     section = config["zero_optimization"].get(f"offload_{what}")

@@ -4,27 +4,21 @@ from hypothesis import strategies as st
 
 from linearard_dist.config.schema import Parallel
 from linearard_dist.errors import InputError
-from linearard_dist.parallel.layout import Layout, choose_layout, wanted_size
+from linearard_dist.parallel.layout import Layout, open_layouts, wanted_size
 
 
 @pytest.mark.parametrize(
-    ("given_keys", "size", "batches", "expected"),
+    ("given_keys", "size", "expected"),
     [
-        ({}, 1, [4], (0, 1, 1)),
-        ({}, 3, [4], (1, 2, 1)),
-        ({}, 3, [4, 1], (1, 2, 2)),
-        ({}, 8, [4], (2, 6, 3)),
-        ({"sequence": 2}, 4, [4], (2, 2, 2)),
-        ({"teachers": 0}, 4, [2], (0, 4, 2)),
-        ({"students": 2}, 5, [2], (3, 2, 1)),
+        ({}, 1, [(0, 1, 1)]),
+        ({}, 3, [(0, 3, 1), (0, 3, 3), (1, 2, 1), (1, 2, 2)]),
+        ({"sequence": 2}, 4, [(0, 4, 2), (2, 2, 2)]),
+        ({"teachers": 0}, 4, [(0, 4, 1), (0, 4, 2), (0, 4, 4)]),
+        ({"students": 2}, 5, [(3, 2, 1), (3, 2, 2)]),
     ],
 )
-def test_what_is_left_open_is_derived(given_keys, size, batches, expected):
-    assert choose_layout(Parallel(**given_keys), size, batches, 9, True) == Layout(*expected)
-
-
-def test_no_teacher_is_started_for_a_recipe_that_needs_none():
-    assert choose_layout(Parallel(), 4, [4], 9, False) == Layout(0, 4, 1)
+def test_only_what_is_left_open_varies(given_keys, size, expected):
+    assert open_layouts(Parallel(**given_keys), size, 9) == [Layout(*layout) for layout in expected]
 
 
 @pytest.mark.parametrize(
@@ -38,14 +32,14 @@ def test_no_teacher_is_started_for_a_recipe_that_needs_none():
 )
 def test_an_impossible_layout_is_refused(given_keys, size, message):
     with pytest.raises(InputError, match=message):
-        choose_layout(Parallel(**given_keys), size, [4], 9, True)
+        open_layouts(Parallel(**given_keys), size, 9)
 
 
 @given(st.none() | st.integers(0, 5), st.none() | st.integers(1, 4), st.integers(1, 16))
 def test_a_launcher_that_may_choose_its_size_gets_a_valid_layout(teachers, sequence, devices):
     parallel = Parallel(teachers=teachers, sequence=sequence)
     size = wanted_size(parallel, devices)
-    assert choose_layout(parallel, size, [4], 9, True).size == size
+    assert {layout.size for layout in open_layouts(parallel, size, 9)} == {size}
 
 
 def test_sequence_groups_stay_on_one_host_where_they_can():

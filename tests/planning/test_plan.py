@@ -9,7 +9,7 @@ from linearard_dist.config.schema import Stage
 from linearard_dist.errors import InputError
 from linearard_dist.models import hub
 from linearard_dist.models.spec import read_spec
-from linearard_dist.planning import describe, proposal
+from linearard_dist.planning import describe
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.planning.schedule import learning_rate, steps
 from tests.support.jobs import ROOT
@@ -132,7 +132,7 @@ def test_a_plan_shows_lengths_tokens_heads_and_bridge_bytes():
 
 def test_a_proposal_uses_every_gpu_and_fits_or_says_that_it_does_not():
     recipe = shaped("llama3-8b", "llama3-70b")
-    roomy, tight = (proposal.propose(recipe, gpus, H100, read_spec(recipe)) for gpus in (16, 1))
+    roomy, tight = (make_plan(recipe, gpus, H100) for gpus in (16, 1))
     assert (roomy.layout.size, roomy.fits, roomy.memory.resident) == (16, True, False)
     assert "above the 68.0 GiB budget" in describe.details(tight)
 

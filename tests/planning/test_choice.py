@@ -1,0 +1,122 @@
+"""The layout that `plan` and the launchers choose, and the figures to book hardware with."""
+
+import json
+
+import pytest
+import transformers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from linearard_dist.config.reader import load_recipe
+from linearard_dist.config.schema import Parallel
+from linearard_dist.models.spec import read_spec
+from linearard_dist.parallel import groups
+from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.parallel.layout import open_layouts, wanted_size
+from linearard_dist.planning import describe
+from linearard_dist.planning.plan import choose_plan
+from tests.support import jobs
+
+SHAPES = {  # width, MLP, layers, heads, KV heads, vocabulary
+    "135m": (576, 1536, 30, 9, 3, 49152),
+    "1.7b": (2048, 8192, 24, 32, 32, 49152),
+    "7b": (4096, 11008, 32, 32, 32, 32000),
+    "8b": (4096, 14336, 32, 32, 8, 128256),
+    "32b": (5120, 27648, 64, 40, 8, 152064),
+    "70b": (8192, 28672, 80, 64, 8, 128256),
+}
+KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+
+
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    specs = {}
+    for name, shape in SHAPES.items():
+        folder = tmp_path_factory.mktemp("shape")
+        sizes = dict(zip(KEYS.split(), shape, strict=True))
+        transformers.LlamaConfig(**sizes, max_position_embeddings=8192).save_pretrained(folder)
+        specs[name] = read_spec(load_recipe("llama3-8b", [f"model={folder}", "rope.factor=128"]))
+
+    def plan(shape, length, batch, gpus, *overrides, per_node=8):
+        stages = f"stages=[{{seq_len: {length}, batch: {batch}, steps: 10, lr: 1}}]"
+        recipe = load_recipe("llama3-8b", [stages, "eval.enabled=false", *overrides])
+        size = wanted_size(recipe.parallel, gpus)
+        return choose_plan(recipe, size, Hardware.booked(size, gpus, per_node, 80), specs[shape])
+
+    return plan
+
+
+@settings(max_examples=30)
+@example("70b", 32768, 1, 8, 8, "lora")
+@example("70b", 2**18, 1, 64, 8, "lora")
+@example("8b", 32768, 1, 32, 8, "lora")
+@example("135m", 2**20, 4, 256, 8, "full")
+@given(
+    st.sampled_from(list(SHAPES)),
+    st.sampled_from([2**power for power in range(12, 21)]),
+    st.sampled_from([1, 3, 16, 256]),
+    st.integers(1, 256),
+    st.sampled_from([1, 4, 8]),
+    st.sampled_from(["lora", "qkv", "full"]),
+)
+def test_the_chosen_layout_fits_if_any_does_and_stays_on_its_node_if_any_can(
+    planned, shape, length, batch, gpus, per_node, method
+):
+    plan = planned(shape, length, batch, gpus, f"tune.method={method}", per_node=per_node)
+    seats = [groups.Seat(f"node-{process // per_node}", process, f"gpu-{process}") for process in range(gpus)]
+    met = groups.pooled([(seat, Hardware("cuda", 80, True)) for seat in seats])
+    assert choose_plan(plan.recipe, gpus, met, plan.spec).layout == plan.layout
+
+    def spans_nodes(layout):
+        host = dict(zip(layout.place([seat.host for seat in seats]), seats, strict=True))
+        return any(len({host[rank].host for rank in layout.group(replica)}) > 1 for replica in range(layout.replicas))
+
+    def fits(layout):
+        recipe = plan.recipe.model_copy(update={"parallel": Parallel(**vars(layout))})
+        return choose_plan(recipe, gpus, met, plan.spec).fits
+
+    others = open_layouts(Parallel(), gpus, plan.spec.heads)
+    if not plan.fits:
+        assert not any(map(fits, others))
+    elif spans_nodes(plan.layout):
+        assert not any(fits(layout) for layout in others if not spans_nodes(layout))
+
+
+def test_teachers_get_ranks_of_their_own_or_the_plan_says_why_not(planned):
+    assert planned("8b", 4096, 48, 6).layout.teachers == 2
+    assert planned("8b", 4096, 48, 6, "stages.0.loss={lm: 1}").layout.teachers == 0
+    assert "inside the students: on a rank of its own it would need 13" in describe.summary(planned("70b", 4096, 8, 16))
+    assert "% longer" in describe.summary(planned("8b", 4096, 48, 2))
+
+
+def test_what_the_recipe_sets_is_kept(planned):
+    assert planned("8b", 4096, 48, 32, "parallel.teachers=3").layout.teachers == 3
+    assert not planned("70b", 4096, 8, 16, "parallel.teachers=2").fits
+    assert "spans nodes" in describe.details(planned("8b", 4096, 1, 32, "parallel.sequence=16"))
+
+
+def test_a_recipe_that_cannot_keep_the_gpus_busy_is_told_so(planned):
+    assert "% busy" in describe.details(planned("8b", 32768, 1, 64))
+    assert "% busy" not in describe.details(planned("8b", 32768, 64, 64))
+
+
+def test_loading_evaluation_and_export_must_fit_too(planned):
+    copying = planned("70b", 4096, 64, 64, "tune.method=full", "parallel.teachers=0")
+    assert copying.parts[0].student_bytes < copying.budget < 131 * GIB < copying.student_bytes
+    assert not copying.fits
+
+    judging = planned("8b", 4096, 1, 1, "eval.enabled=true")  # at a target of 1M tokens
+    assert (judging.training_fits, judging.fits) == (True, False)
+
+    roomy = planned("70b", 4096, 8, 8)
+    exporting = choose_plan(roomy.recipe, 8, roomy.hardware._replace(host_gib=128), roomy.spec)
+    assert (roomy.fits, exporting.fits) == (True, False)
+
+
+@pytest.mark.parametrize(("case", "job"), [("7b-4k", ("7b", 4096, 4, 1)), ("8b-32k-small", ("8b", 32768, 1, 1))])
+def test_the_hours_agree_with_the_measured_steps(planned, case, job):
+    results = json.loads((jobs.ROOT / "benchmarks/results/step.json").read_text())["results"]
+    measured = next(row for row in results if row["case"] == case and row["loop"] == "student")
+    plan = planned(*job, f"memory.recompute={measured['recomputed_layers']}")
+    hours = plan.recipe.tokens / measured["tokens_per_s"] / 3600
+    assert describe.figures(plan)["hours"] == pytest.approx(hours, rel=0.2)
