@@ -31,7 +31,7 @@ def main() -> None:
             sequence,
             describe.size(part.student_bytes),
             describe.size(plan.memory.teacher(part.part, part.objectives[False], recipe.parallel.queue)),
-            describe.size(describe.message_bytes(plan, part)),
+            describe.size(part.message_bytes),
             f"{part.work.student / part.work.teacher:.1f}",
         ]
         print(f"| {' | '.join(map(str, cells))} |")

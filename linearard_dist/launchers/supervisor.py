@@ -1,5 +1,6 @@
 """The process that starts a job's ranks on this machine, serves their store, and watches them."""
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -40,6 +41,7 @@ def supervise(recipe: Recipe) -> None:
         with progress.phase("Loading libraries", quiet=True):
             for module in PRELOAD:
                 importlib.import_module(module)
+        gc.freeze()  # or each rank's first collection copies all of that
     context: Any = multiprocessing.get_context("spawn" if gpus else "fork")
     listener = socket.create_server((LOOPBACK, 0), backlog=size)  # the store alone would listen on every interface
     stop, ranks, links = signals.stop_on_signals(), [], []

@@ -52,20 +52,22 @@ def take_rank(peers: Peers, layout: Layout, seats: list[Seat]) -> list[dict[str,
     """Gives who runs where, by rank."""
     ranks = layout.place([seat.host for seat in seats])
     peers.assign(ranks, [layout.name(rank) for rank in range(layout.size)])
-    if peers.launch.device.type == "cuda" and len({seat.device for seat in seats}) < len(seats):
-        _allow_shared_gpu(peers.rank, one_host=len({seat.host for seat in seats}) == 1)
+    if peers.launch.device.type == "cuda":
+        os.environ.update(nccl_settings(seats, peers.launch.process))
     neighbours = sum(seat.host == peers.launch.host for seat in seats)
     torch.set_num_threads(max(min(len(psutil.Process().cpu_affinity()) // neighbours, torch.get_num_threads()), 1))
     placed = sorted(zip(ranks, seats, strict=True))
     return [{"rank": rank, "name": layout.name(rank), "host": seat.host, "pid": seat.pid} for rank, seat in placed]
 
 
-def _allow_shared_gpu(rank: int, one_host: bool) -> None:
-    """NCCL refuses two ranks on one GPU unless it takes them for different hosts. Correct, but slow."""
-    os.environ["NCCL_HOSTID"] = f"linearard-{rank}"
-    if one_host:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+def nccl_settings(seats: list[Seat], process: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU unless it takes them for different hosts. That is correct but slow, so a rank
+    with a GPU to itself keeps its host."""
+    sharing, settings = Counter(seat.device for seat in seats), {}
+    if len(sharing) < len(seats) and len({seat.host for seat in seats}) == 1:
+        loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        settings = {name: value for name, value in loopback.items() if name not in os.environ}
+    return settings | ({"NCCL_HOSTID": f"linearard-{process}"} if sharing[seats[process].device] > 1 else {})
 
 
 def _own_store(prefix: str, peers: Peers) -> dist.Store:

@@ -1,9 +1,13 @@
 """Each process watches the next one's heartbeat, so a silent process is named by its neighbour."""
 
 import contextlib
+import resource
+import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from torch.distributed import DistError, Store
 
@@ -16,6 +20,7 @@ from linearard_dist.parallel.peers import Peers
 BEAT_SECONDS = 0.25
 MAX_SILENCE_SECONDS = 300
 BUSY = 0.1  # of a core; waiting takes a tenth of that
+BUSY_BLOCKS = 128  # of 512 bytes, to or from storage in one beat; the status and the log take less
 
 
 def beats(store: Store, process: int, add: int = 0) -> int:
@@ -29,23 +34,33 @@ def check_pulse(silence: Silence, count: int, timeout: float, who: str) -> None:
 
 
 class _Effort:
-    """Whether this process is getting anywhere: by its phases' counts, or in one that has none, by using the CPU."""
+    """Whether this process is getting anywhere: by its phases' counts, by its use of storage within a phase, or in a
+    phase that has no total, by using the CPU."""
 
     def __init__(self) -> None:
-        self._position, self._cpu = progress.position(), time.process_time()
+        self._before = self._now()
+
+    def _now(self) -> tuple[object, float, int]:
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        return progress.position(), time.process_time(), used.ru_inblock + used.ru_oublock
 
     def shows(self) -> bool:
-        before, self._position = self._position, progress.position()
-        used, self._cpu = time.process_time() - self._cpu, time.process_time()
-        phase = progress.current()
-        return before != self._position or (phase is not None and not phase.total and used > BUSY * BEAT_SECONDS)
+        before, now, phase = self._before, self._now(), progress.current()
+        self._before = now
+        computes, moves = now[1] - before[1] > BUSY * BEAT_SECONDS, now[2] - before[2] > BUSY_BLOCKS
+        return now[0] != before[0] or (phase is not None and (moves or (computes and not phase.total)))
+
+
+def _whereabouts(thread: int) -> str:
+    frame = sys._current_frames()[thread]
+    return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name})"
 
 
 class Heartbeat:
     def __init__(self, peers: Peers, failure: Failure, each_beat: Callable[[], None]) -> None:
         self._peers, self._failure, self._each_beat = peers, failure, each_beat
         self._rounds, self._idle = 1, Silence()
-        self._work_expected = False
+        self._work_expected, self._worker = False, threading.get_ident()
         self._ended = threading.Event()
         self._threads = [threading.Thread(target=watch, daemon=True) for watch in (self._beat, self._watch_store)]
         for thread in self._threads:
@@ -84,15 +99,31 @@ class Heartbeat:
                 self._each_beat()
                 check_pulse(silence, beats(launch.store, watched), peers.timeout, peers.name_of(watched))
                 work = peers.note_work(int(effort.shows()))
-                if self._work_expected and (idle := self._idle.seconds(work)) > 2 * peers.timeout + 10:
-                    raise RankLostError(
-                        f"no rank has got further for {idle:.0f} s. If they are only slow, raise parallel.timeout"
-                    )
+                if self._work_expected:
+                    self._check_progress(self._idle.seconds(work))
                 self._rounds += 1
         except JobError as error:
             self._failure.declare(error)
         except DistError:
             self._failure.declare(RankLostError(f"{peers.name_of(launch.store_process)} died"), store_alive=False)
+
+    def _check_progress(self, idle: float) -> None:
+        """A rank that hangs is somewhere else than those that wait for it, so the rarest place is named first."""
+        peers, store = self._peers, self._peers.launch.store
+        if idle > peers.timeout:
+            store.set(f"where/{peers.rank}", _whereabouts(self._worker))
+        if idle > 2 * peers.timeout + 10:
+            places = defaultdict(list)
+            for rank, name in enumerate(peers.names):
+                if store.check([f"where/{rank}"]):
+                    places[store.get(f"where/{rank}").decode()].append(name)
+            found = "; ".join(
+                f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''} in {place}"
+                for place, names in sorted(places.items(), key=lambda entry: len(entry[1]))
+            )
+            raise RankLostError(
+                f"no rank has got further for {idle:.0f} s: {found}. If they are only slow, raise parallel.timeout"
+            )
 
     def _watch_store(self) -> None:
         """If the store's own process stalls, `_beat` blocks inside a call to it."""

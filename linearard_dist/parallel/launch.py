@@ -33,6 +33,7 @@ class Launch:
     report: Callable[[JobError], None]  # told of the job's first failure, by the process that found it
     store_process: int | None = 0  # None if the launcher serves the store
     before_exit: Callable[[type[JobError]], None] = lambda kind: None  # on every process of a job that failed
+    named: Callable[[str], None] = lambda name: None  # told this process's role and rank
 
 
 def device_for(local_rank: int) -> torch.device:

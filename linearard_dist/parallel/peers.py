@@ -30,6 +30,7 @@ class Peers:
     def assign(self, ranks: list[int], names: list[str]) -> None:
         self._ranks, self.names, self.rank = ranks, names, ranks[self.launch.process]
         self.post(f"name/{self.launch.process}", self.name)
+        self.launch.named(self.name)
 
     @property
     def name(self) -> str:
@@ -67,10 +68,10 @@ class Peers:
             self.post(key, value)
         return self.wait(key, 0, what)
 
-    def gather(self, key: str, value: Any, what: str, at_least: float = 0) -> list[Any]:
-        """Every rank's `value`, on every rank."""
+    def gather(self, key: str, value: Any, what: str, at_least: float = 0, among: int | None = None) -> list[Any]:
+        """Every rank's `value`, on every rank. With `among`, only the first so many take part."""
         self.post(f"{key}/{self.rank}", value)
-        return [self.wait(f"{key}/{rank}", rank, what, at_least=at_least) for rank in range(self.launch.size)]
+        return [self.wait(f"{key}/{rank}", rank, what, at_least=at_least) for rank in range(among or self.launch.size)]
 
     def leave(self) -> None:
         """The last use of the store. The process that serves it goes last."""

@@ -7,7 +7,6 @@ import yaml
 
 from linearard_dist.config.schema import Recipe
 from linearard_dist.parallel.hardware import GIB
-from linearard_dist.parallel.shard import Shard
 from linearard_dist.planning import footprint
 from linearard_dist.planning.automatic import CODE, user_corpora
 from linearard_dist.planning.memory import REMEDIES, trainable_parameters
@@ -18,13 +17,6 @@ IDLE_BELOW = 0.6  # of the GPUs' time in use
 
 def size(count: float) -> str:
     return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
-
-
-def message_bytes(plan: Plan, planned: PartPlan) -> int:
-    """The size of the teacher's tensors for one sequence of this part."""
-    whole = Shard(planned.part.seq_len, plan.spec.heads, plan.spec.kv_heads)
-    taps = next(iter(planned.objectives.values())).teacher_taps
-    return plan.memory.tap_bytes(taps, whole)
 
 
 def summary(plan: Plan) -> str:
@@ -129,7 +121,7 @@ def _part(plan: Plan, planned: PartPlan) -> list[str]:
     notes = [aid for aid in ("skip", "echo", "drills") if getattr(part, aid)]
     if planned.grouping:
         notes.append(f"grouped teacher (near {planned.grouping.near:,}, group {planned.grouping.group})")
-    bridge = part.batch * message_bytes(plan, planned) if plan.layout.teachers else 0
+    bridge = part.batch * planned.message_bytes if plan.layout.teachers else 0
     peaks = f"student {size(planned.student_bytes)}"
     peaks += f", teacher {size(planned.teacher_bytes)}" if planned.teacher_bytes else ""
     return [

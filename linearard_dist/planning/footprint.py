@@ -18,13 +18,17 @@ def loading_bytes(memory: MemoryModel) -> float:
     return (base + whole) * memory.itemsize
 
 
+def checkpoint_bytes(memory: MemoryModel) -> int:
+    return CHECKPOINT_BYTES * trainable_parameters(memory.spec, memory.tune)
+
+
 def host_bytes(recipe: Recipe, memory: MemoryModel, ranks: int) -> float:
     """On a node of `ranks`: what ZeRO-3 offloads and the files being written, or else the model being exported."""
     spec, students = memory.spec, memory.layout.students
     trained, model = trainable_parameters(spec, memory.tune), spec.parameters * memory.itemsize
     offloaded = 20 * trained if offload_device(memory.zero, "optimizer") else 0  # with two buffers of gradients
     offloaded += model if offload_device(memory.zero, "param") else 0
-    writing = 3 * min(CHECKPOINT_BYTES * trained, students * FILE_BYTES)
+    writing = 3 * min(checkpoint_bytes(memory), students * FILE_BYTES)
     training = (offloaded + writing) * min(ranks / students, 1)
     return TOKEN_BYTES * recipe.tokens + (training + model if recipe.eval.every else max(training, model))
 
@@ -34,5 +38,4 @@ def disk_bytes(recipe: Recipe, memory: MemoryModel) -> float:
     periods = [every for every in (recipe.checkpoint.every, recipe.eval.every) if every]
     written = 1 + sum((recipe.steps - 1) // every for every in periods)
     held = min(written, recipe.checkpoint.keep + 1 + bool(recipe.eval.every))
-    checkpoints = held * CHECKPOINT_BYTES * trainable_parameters(memory.spec, memory.tune)
-    return checkpoints + memory.spec.parameters * memory.itemsize + TOKEN_BYTES * recipe.tokens
+    return held * checkpoint_bytes(memory) + memory.spec.parameters * memory.itemsize + TOKEN_BYTES * recipe.tokens

@@ -37,6 +37,7 @@ class PartPlan:
     recompute: int
     student_bytes: float
     teacher_bytes: float
+    message_bytes: int  # the teacher's tensors for one sequence
     work: duration.Work
 
 
@@ -62,7 +63,19 @@ class Plan:
 
     @cached_property
     def teacher_bytes(self) -> float:
-        return max(part.teacher_bytes for part in self.parts)
+        extra = (self.queue - self.recipe.parallel.queue) * max(part.message_bytes for part in self.parts)
+        return max(part.teacher_bytes for part in self.parts) + extra
+
+    @cached_property
+    def queue(self) -> int:
+        """How many sequences a teacher runs ahead. Students ask for whole micro-batches, so it holds its share of one
+        for every replica, if it has the room."""
+        least, served = self.recipe.parallel.queue, [part for part in self.parts if part.teacher_bytes]
+        if not served:
+            return least
+        wanted = math.ceil(max(part.micro_batch for part in served) * self.layout.replicas / self.layout.teachers)
+        spare = (self.budget - max(part.teacher_bytes for part in served)) / max(part.message_bytes for part in served)
+        return max(least, int(min(wanted, least + spare)))
 
     @property
     def node_ranks(self) -> int:
@@ -214,6 +227,7 @@ def _fit_part(
         most = min(per_replica, MICRO_BATCH_TOKENS * layout.sequence // part.seq_len)
         micro_batch = next((n for n in range(most, 1, -1) if fits(n, recompute)), 1)
     recompute, trained = min(recompute, layers), trainable_parameters(memory.spec, recipe.tune)
+    whole = Shard(part.seq_len, memory.spec.heads, memory.spec.kv_heads)
     served = layout.teachers and objective.teacher_taps
     return PartPlan(
         part,
@@ -223,5 +237,6 @@ def _fit_part(
         recompute,
         student_bytes=memory.student(part, objective, micro_batch, recompute),
         teacher_bytes=memory.teacher(part, objective, recipe.parallel.queue) if served else 0,
+        message_bytes=memory.tap_bytes(objective.teacher_taps, whole),
         work=duration.Work.of(memory.spec, part, objective, recompute, trained),
     )

@@ -12,8 +12,10 @@ from typing import Any
 
 import filelock
 
+from linearard_dist import progress
 from linearard_dist.errors import InputError, JobError
 
+SYNC_BYTES = 1 << 26
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 CANNOT_WRITE = (*_NO_ROOM, errno.EROFS, errno.EACCES, errno.EPERM)
 _OPENED_FIRST = "config.json"  # by whatever loads a model folder
@@ -64,17 +66,35 @@ def _drafted(draft: Path) -> Iterator[None]:
 
 def _settle(draft: Path) -> None:
     """Put a draft on the disk. Some libraries write files for their owner alone; these get the umask's mode."""
-    for path in draft.rglob("*"):
-        if path.is_file() and (mode := draft.stat().st_mode & 0o666) != path.stat().st_mode & 0o666:
-            path.chmod(mode)
-        _flush(path)
+    if paths := list(draft.rglob("*")):
+        with progress.phase("Writing to disk", len(paths), "files", quiet=True) as phase:
+            for path in phase.over(paths):
+                if path.is_file() and (mode := draft.stat().st_mode & 0o666) != path.stat().st_mode & 0o666:
+                    path.chmod(mode)
+                _flush(path)
     _flush(draft)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_steadily(path: Path, content: bytes) -> None:
+    """A piece at a time, so that a slow disk shows as progress and not as one long wait."""
+    with (
+        progress.phase(f"Writing {path.name}", len(content) / 2**20, "MiB", quiet=True) as phase,
+        path.open("wb") as file,
+    ):
+        for start in range(0, len(content), SYNC_BYTES):
+            phase.advance(file.write(memoryview(content)[start : start + SYNC_BYTES]) / 2**20)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a hidden name to write a file or a new folder under. It gets the real name once it is safely on disk."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_of(path)
     with writing(path), _drafted(draft):
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft

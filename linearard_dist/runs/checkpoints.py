@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -19,11 +20,12 @@ from torch import Tensor
 from linearard_dist import progress
 from linearard_dist.errors import InputError, JobError
 from linearard_dist.hashing import digest, file_hashes
+from linearard_dist.parallel.peers import Peers
+from linearard_dist.planning.footprint import FILE_BYTES
 from linearard_dist.runs import atomic
 from linearard_dist.runs.folder import RunFolder, check_format
 
 FORMAT = 1
-FILE_BYTES = 1 << 29
 
 log = logging.getLogger(__name__)
 AddTensor = Callable[[str, str, Tensor], None]  # of a kind and a name
@@ -91,47 +93,82 @@ def latest(run: RunFolder, *, set_aside: bool = False) -> Checkpoint | None:
     return None
 
 
-@contextlib.contextmanager
-def writing(run: RunFolder, step: int, steps_in_stage: int) -> Iterator[AddTensor]:
-    """Gives a function that adds a tensor. The checkpoint appears at the end, whole and finite or not at all."""
-    files: dict[str, str] = {}
-    held: dict[str, Tensor] = {}
+class _Turns:
+    """Every student is handed every tensor, and writes each n-th file while the others go on gathering."""
 
-    def write_held() -> None:
-        name, content = f"state-{len(files):05d}.safetensors", safetensors.torch.save(held)
-        (draft / name).write_bytes(content)
-        files[name] = hashlib.sha256(content).hexdigest()
-        held.clear()
+    def __init__(self, run: RunFolder, step: int, student: int, students: int, pool: ThreadPoolExecutor) -> None:
+        self._run, self._step, self._student, self._students, self._pool = run, step, student, students, pool
+        self._number = self._bytes = 0  # of the file that is being filled
+        self._held: dict[str, Tensor] = {}
+        self._written: dict[str, Future[str]] = {}
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        if self._number % self._students == self._student:
+            self._held[key] = tensor.detach().cpu()
+        self._bytes += tensor.nbytes
+        if self._bytes >= FILE_BYTES:
+            self.end_file()
+
+    def end_file(self) -> None:
+        if self._held:
+            self.hashes()  # one file at a time bounds the memory
+            name = f"state-{self._number:05d}.safetensors"
+            self._written[name] = self._pool.submit(self._write, name, self._held)
+        self._number, self._bytes, self._held = self._number + 1, 0, {}
+
+    def hashes(self) -> dict[str, str]:
+        """Of this student's files, once they are written."""
+        return {name: future.result() for name, future in self._written.items()}
+
+    def _write(self, name: str, tensors: dict[str, Tensor]) -> str:
+        content = safetensors.torch.save(tensors)
+        self._run.deposit(self._run.checkpoint(self._step) / name, content)
+        return hashlib.sha256(content).hexdigest()
+
+
+@contextlib.contextmanager
+def writing(
+    run: RunFolder, step: int, steps_in_stage: int, peers: Peers, students: int, size: int
+) -> Iterator[AddTensor]:
+    """Gives each student a function that adds a tensor, of about `size` bytes in all.
+
+    The checkpoint appears at the end, whole and finite or not at all.
+    """
+    path, lead = run.checkpoint(step), peers.rank == 0
 
     def add(kind: str, name: str, tensor: Tensor) -> None:
-        if kind == "weight" and not tensor.isfinite().all():
+        if lead and kind == "weight" and not tensor.isfinite().all():
             raise JobError(
                 f"step {step}: the update made {name} non-finite. Earlier checkpoints are intact. "
                 "In a new output, try a lower lr"
             )
-        held[f"{kind}/{name}"] = tensor.detach().cpu()
+        turns.add(f"{kind}/{name}", tensor)
         phase.advance(tensor.nbytes / 2**20)
-        if sum(each.nbytes for each in held.values()) >= FILE_BYTES:
-            write_held()
 
     with (
-        progress.phase("Writing a checkpoint", unit="MiB", quiet=True) as phase,
-        atomic.replacing(run.checkpoint(step)) as draft,
+        progress.phase("Writing a checkpoint", size / 2**20, "MiB", quiet=True) as phase,
+        atomic.replacing(path) if lead else atomic.writing(path),
+        ThreadPoolExecutor(1) as pool,
     ):
-        for leftover in run.checkpoints.glob(".*.partial"):
-            atomic.remove(leftover)
-        draft.mkdir()
+        if lead:
+            for leftover in run.checkpoints.glob(".*.partial"):
+                atomic.remove(leftover)
+            atomic.draft_of(path).mkdir()
+        peers.share(f"draft/{step}", None, "to begin a checkpoint")
+        turns = _Turns(run, step, peers.rank, students, pool)
         yield add
-        if held:
-            write_held()
-        manifest = {
-            "format": FORMAT,
-            "step": step,
-            "steps_in_stage": steps_in_stage,
-            "fingerprints": run.read_manifest()["fingerprints"],
-            "files": files,
-        }
-        (draft / "manifest.json").write_text(json.dumps(manifest | {"seal": _seal(manifest)}, indent=1))
+        turns.end_file()
+        shares = peers.gather(f"files/{step}", turns.hashes(), "to write its part of a checkpoint", among=students)
+        if lead:
+            manifest = {
+                "format": FORMAT,
+                "step": step,
+                "steps_in_stage": steps_in_stage,
+                "fingerprints": run.read_manifest()["fingerprints"],
+                "files": dict(sorted(entry for share in shares for entry in share.items())),
+            }
+            sealed = json.dumps(manifest | {"seal": _seal(manifest)}, indent=1)
+            (atomic.draft_of(path) / "manifest.json").write_text(sealed)
 
 
 def prune(run: RunFolder, keep: int, best: int | None = None) -> None:

@@ -39,7 +39,7 @@ def local_path(path: str | Path) -> Path:
     return Path(path).expanduser()
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     found = {"linearard_dist": linearard_dist.__version__, "python": platform.python_version()}
     for name in LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -69,6 +69,12 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
+
+    def deposit(self, path: Path, content: bytes) -> None:
+        """One file of a checkpoint, from any student. It stays in the draft until the checkpoint is whole."""
+        draft = atomic.draft_of(path.parent)
+        draft.mkdir(exist_ok=True)
+        atomic.write_steadily(draft / path.name, content)
 
     def read_manifest(self) -> dict[str, Any]:
         """In today's format, whichever it was written in."""
@@ -157,7 +163,7 @@ class RunFolder:
         if Path(recipe.model).is_dir():  # so that `export` and `eval` find it from any directory
             recipe = recipe.model_copy(update={"model": str(Path(recipe.model).absolute())})
         atomic.write_text(self.recipe, dump_recipe(recipe))
-        atomic.write_json(self.path / "versions.json", _versions())
+        atomic.write_json(self.path / "versions.json", versions())
 
     def keep_request(self, asked: Recipe) -> None:
         if asked.is_open:

@@ -1,6 +1,5 @@
 """What makes two recipes the same run."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from linearard_dist.config.schema import Recipe
@@ -15,17 +14,16 @@ _FREE_TO_CHANGE: dict[str, Any] = {
 }
 
 
+def dotted(tree: Any, prefix: str = "") -> dict[str, Any]:
+    if not (isinstance(tree, dict | list) and tree):
+        return {prefix.rstrip("."): tree}
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {key: leaf for name, branch in branches for key, leaf in dotted(branch, f"{prefix}{name}.").items()}
+
+
 def _keys(recipe: Recipe) -> dict[str, Any]:
-    """By dotted key. Defaults are left out, so that a key that a later release adds changes nothing."""
-
-    def flatten(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, dict | list) and value:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from flatten(f"{prefix}{key}.", item)
-        else:
-            yield prefix.rstrip("."), value
-
-    return dict(flatten("", recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True)))
+    """Defaults are left out, so that a key that a later release adds changes nothing."""
+    return dotted(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True))
 
 
 def fingerprint(recipe: Recipe) -> str:

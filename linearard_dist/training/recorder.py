@@ -1,4 +1,4 @@
-"""What the training loop leaves behind. Rank 0 writes it; the other students go through the same motions."""
+"""What the training loop leaves behind. All students write the checkpoints, and rank 0 the rest."""
 
 import contextlib
 import logging
@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from linearard_dist import progress
-from linearard_dist.config.schema import Recipe
+from linearard_dist.parallel.peers import Peers
+from linearard_dist.planning.footprint import checkpoint_bytes
+from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.schedule import Step
 from linearard_dist.runs import checkpoints
 from linearard_dist.runs.base import check_base
@@ -22,21 +24,26 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """Writes nothing."""
+    def __init__(self, run: RunFolder, plan: Plan, peers: Peers) -> None:
+        self._run, self._recipe = run, plan.recipe
+        self._team = peers, plan.layout.students, checkpoint_bytes(plan.memory)
 
     def step(self, step: Step, metrics: dict[str, float], *, saving: bool) -> None:
         pass
 
     def checkpoint(self, step: Step) -> AbstractContextManager[AddTensor]:
-        return contextlib.nullcontext(lambda *_: None)
+        return checkpoints.writing(self._run, step.number, step.within_stage + 1, *self._team)
 
     def saved(self, evaluation: dict[str, float]) -> None:
         """Called once the checkpoint is whole, with its figures if it was evaluated."""
 
 
 class _LeadRecorder(Recorder):
-    def __init__(self, run: RunFolder, recipe: Recipe, metrics: MetricsLog, phase: progress.Phase, status: Reporter):
-        self._run, self._recipe, self._metrics, self._phase, self._status = run, recipe, metrics, phase, status
+    def __init__(
+        self, run: RunFolder, plan: Plan, peers: Peers, metrics: MetricsLog, phase: progress.Phase, status: Reporter
+    ) -> None:
+        super().__init__(run, plan, peers)
+        self._metrics, self._phase, self._status = metrics, phase, status
         self._speed = 0.0
 
     def step(self, step: Step, metrics: dict[str, float], *, saving: bool) -> None:
@@ -55,7 +62,7 @@ class _LeadRecorder(Recorder):
 
     def checkpoint(self, step: Step) -> AbstractContextManager[AddTensor]:
         check_base(self._run, self._recipe.model)  # frozen weights may be mapped from its files
-        return checkpoints.writing(self._run, step.number, step.within_stage + 1)
+        return super().checkpoint(step)
 
     def saved(self, evaluation: dict[str, float]) -> None:
         if evaluation:
@@ -65,14 +72,14 @@ class _LeadRecorder(Recorder):
 
 
 @contextlib.contextmanager
-def recording(run: RunFolder, recipe: Recipe, done: int, status: Reporter | None) -> Iterator[Recorder]:
+def recording(run: RunFolder, plan: Plan, peers: Peers, done: int, status: Reporter | None) -> Iterator[Recorder]:
     """Only rank 0 has a `status`."""
     if status is None:
-        yield Recorder()
+        yield Recorder(run, plan, peers)
         return
     with (
-        contextlib.closing(MetricsLog(run, recipe, done)) as metrics,
-        progress.phase("Training", recipe.steps - done, "steps") as phase,
+        contextlib.closing(MetricsLog(run, plan.recipe, done)) as metrics,
+        progress.phase("Training", plan.recipe.steps - done, "steps") as phase,
     ):
-        yield _LeadRecorder(run, recipe, metrics, phase, status)
+        yield _LeadRecorder(run, plan, peers, metrics, phase, status)
     status.eta_s = None

@@ -7,6 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from linearard_dist.config.schema import Recipe
+from linearard_dist.data.checks import check_sources
 from linearard_dist.errors import InputError
 from linearard_dist.models import fingerprint, hub
 from linearard_dist.parallel.peers import Peers
@@ -31,6 +32,7 @@ class Start(NamedTuple):
 def claim(plan: Plan, asked: Recipe, run: RunFolder, held: contextlib.ExitStack) -> None:
     """Rank 0's part. Nothing is written before every check has passed. `held` takes the folder's lock."""
     recipe, spec = plan.recipe, plan.spec
+    check_sources(recipe.data)
     check_sinks(recipe)
     run.check_recipe(recipe)
     tokenizer, suite = hub.load_tokenizer(recipe.model, recipe.trust_remote_code), suite_for(plan)

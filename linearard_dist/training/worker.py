@@ -13,6 +13,7 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
+from linearard_dist.models.spec import read_spec
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Receiver, Sender
@@ -23,7 +24,7 @@ from linearard_dist.parallel.launch import Launch
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning import describe
 from linearard_dist.planning.memory import REMEDIES
-from linearard_dist.planning.plan import Plan, make_plan
+from linearard_dist.planning.plan import Plan, choose_plan
 from linearard_dist.planning.schedule import steps
 from linearard_dist.runs import atomic, result
 from linearard_dist.runs.base import check_base
@@ -33,6 +34,7 @@ from linearard_dist.runs.status import Reporter
 from linearard_dist.runs.text import load_sampler
 from linearard_dist.training import startup, teacher
 from linearard_dist.training.assessment import Assessment
+from linearard_dist.training.placement import check_placement
 from linearard_dist.training.recorder import recording
 from linearard_dist.training.settling import settle
 
@@ -67,8 +69,9 @@ class _Worker:
     def work(self, held: contextlib.ExitStack) -> None:
         peers, run = self._peers, RunFolder(self._recipe.output)
         seats, hardware = groups.meet(peers)
+        check_placement(self._recipe, peers, seats)
         recipe = self._settled(hardware)
-        plan = make_plan(recipe, len(seats), hardware)
+        plan = choose_plan(recipe, len(seats), hardware, read_spec(recipe))
         roster = groups.take_rank(peers, plan.layout, seats)
         choose_backend(recipe.attention, self._device, plan.dtype)  # refuses `flash` early if it cannot run
         if not self._is_lead:
@@ -120,7 +123,7 @@ class _Worker:
             if peers.rank < plan.layout.students:
                 self._study(plan, run, done, sampler, Receiver(peers, bridge) if bridge else None, assessment)
             else:
-                sender = Sender(peers, bridge, plan.recipe.parallel.queue, self.fail)
+                sender = Sender(peers, bridge, plan.queue, self.fail)
                 teacher.serve(plan, peers.rank, self._device, sampler, sender, done)
         peers.gather("trained", None, "to finish training")
         if bridge:
@@ -138,7 +141,7 @@ class _Worker:
             engine.connect(plan)
             model, resume = student.load_weights(plan, self._device), Checkpoint(run.checkpoint(done)) if done else None
             learner = student.Student(plan, model, self._device, sampler, group=group, receiver=bridge, resume=resume)
-        with self._stop.deferred(), recording(run, plan.recipe, done, self._status) as recorder:
+        with self._stop.deferred(), recording(run, plan, self._peers, done, self._status) as recorder:
             loop.train(plan.recipe, steps(plan, done), learner, recorder, self._peers, self._stop, assessment.during)
         learner.engine.close()
         torch.distributed.destroy_process_group()

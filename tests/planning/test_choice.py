@@ -89,6 +89,13 @@ def test_teachers_get_ranks_of_their_own_or_the_plan_says_why_not(planned):
     assert "% longer" in describe.summary(planned("8b", 4096, 48, 2))
 
 
+def test_a_teacher_runs_a_round_of_micro_batches_ahead_if_it_has_the_room(planned):
+    job = "8b", 2048, 48, 4, "parallel={teachers: 1, sequence: 1}", "stages.0.micro_batch=8"
+    roomy, tight = planned(*job), planned(*job, "stages.0.layers=all", "memory.gib=24")
+    assert 2 < tight.queue < roomy.queue == 24
+    assert tight.parts[0].teacher_bytes < tight.teacher_bytes <= tight.budget
+
+
 def test_what_the_recipe_sets_is_kept(planned):
     assert planned("8b", 4096, 48, 32, "parallel.teachers=3").layout.teachers == 3
     assert not planned("70b", 4096, 8, 16, "parallel.teachers=2").fits

@@ -1,0 +1,40 @@
+"""Jobs on a machine that misbehaves. Each function is run by `process.call`, and the ranks that it forks inherit it."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from linearard_dist.launchers.supervisor import supervise
+from linearard_dist.runs import checkpoints
+from linearard_dist.training.engine import Engine
+
+
+def with_a_slow_disk(recipe, seconds, file_bytes, journal):
+    """Each file of a checkpoint or an export takes `seconds` to reach the disk. `journal` says who wrote which."""
+    fsync = os.fsync
+
+    def slowly(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}").readlink()
+        with journal.open("a+") as file:
+            file.seek(0)
+            if path.parent.name.endswith(".partial") and str(path) not in file.read():
+                print(os.getpid(), path, file=file, flush=True)
+                time.sleep(seconds)
+        fsync(descriptor)
+
+    os.fsync, checkpoints.FILE_BYTES = slowly, file_bytes
+    supervise(recipe)
+
+
+def with_a_student_that_hangs(recipe, rank):
+    step = Engine.step
+
+    def hang(engine, lr):
+        if torch.distributed.get_rank() == rank:
+            time.sleep(3600)
+        return step(engine, lr)
+
+    Engine.step = hang
+    supervise(recipe)
