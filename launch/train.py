@@ -1,4 +1,4 @@
-"""deepspeed --num_gpus 3 launch/train.py RECIPE [key=value ...]   (torchrun works the same way)"""
+"""deepspeed launch/train.py RECIPE [key=value ...]   (torchrun and `srun python` work the same way)"""
 
 import sys
 

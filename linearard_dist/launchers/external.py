@@ -1,7 +1,8 @@
-"""A process that `deepspeed` or `torchrun` has started, and told its place through the environment."""
+"""A process that `deepspeed`, `torchrun` or `srun` has started, and told its place through the environment."""
 
 import argparse
 import contextlib
+import json
 import os
 import socket
 import sys
@@ -17,6 +18,7 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line
 from linearard_dist.imports import safe_path
+from linearard_dist.launchers import environment, slurm
 from linearard_dist.launchers.signals import stop_on_signals
 
 QUIET_SECONDS = 3
@@ -49,7 +51,7 @@ def _stop_when_orphaned(parents: list[int], stop: threading.Event) -> None:
 def _rendezvous(recipe: Recipe) -> tuple[Any, int, int]:
     """(the job's store, this process's number, how many there are)."""
     if "RANK" not in os.environ:
-        raise InputError("no launcher found: start this with `deepspeed` or `torchrun`, or use `linearard train`")
+        raise InputError("no launcher found: use `deepspeed`, `torchrun` or `srun`, or else `linearard train`")
     import torch.distributed as dist
 
     from linearard_dist.parallel.launch import connect_timeout
@@ -65,16 +67,20 @@ def _rendezvous(recipe: Recipe) -> tuple[Any, int, int]:
     store = dist.PrefixStore(f"linearard/{size}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     if store.add(f"seat/{process}", 1) > 1:
         raise taken
+    if process == 0:
+        store.set("environment", json.dumps(environment.to_carry(secrets=False)))
+    environment.adopt(json.loads(store.get("environment")))
     return store, process, size
 
 
 def main() -> int:
     sys.path[:] = safe_path()  # `deepspeed` puts the working folder there
-    parser = argparse.ArgumentParser(description="One rank of a job. Start it with `deepspeed` or `torchrun`.")
+    parser = argparse.ArgumentParser(description="One rank of a job. Start it with deepspeed, torchrun or srun.")
     parser.add_argument("--local_rank", "--local-rank", type=int, help="set by the launcher")
     parser.add_argument("recipe", help="a YAML file or a built-in name")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args()
+    os.environ.update(slurm.place(os.environ))
     local_rank, parents = int(os.environ.get("LOCAL_RANK", 0)), _deepspeed_parents()
     try:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -91,5 +97,8 @@ def main() -> int:
     stop = stop_on_signals()
     threading.Thread(target=_stop_when_orphaned, args=(parents, stop), daemon=True).start()
     owner = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
-    run_worker(recipe, Launch(process, size, socket.gethostname(), device_for(local_rank), store, stop, _print, owner))
+    host = socket.gethostname()
+    if "LOCAL_RANK" not in os.environ:
+        local_rank = store.add(f"arrived/{host}", 1) - 1
+    run_worker(recipe, Launch(process, size, host, device_for(local_rank), store, stop, _print, owner))
     return 0

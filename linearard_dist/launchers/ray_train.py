@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import ray.autoscaler.sdk
 import ray.train
+import ray.train.backend
 import ray.train.torch
 import torch.distributed as dist
 
@@ -27,23 +27,29 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, RankLostError, StoppedError, first_line
 from linearard_dist.imports import safe_path
+from linearard_dist.launchers import environment
 from linearard_dist.launchers.mailbox import Mailbox
 from linearard_dist.launchers.signals import stop_on_signals
+from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.parallel.launch import Launch, connect_timeout
-from linearard_dist.parallel.layout import Layout, wanted_size
-from linearard_dist.planning.plan import Hardware, make_plan
+from linearard_dist.parallel.layout import wanted_size
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.training.settling import foresee
 
 POLL_SECONDS = 0.5
 _ENVIRONMENT = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # relative paths in the recipe mean the job's working directory
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, whose notices the worker does not read
-    "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "3",  # after a failure, collectives may never finish
 }
 
 log = logging.getLogger(__name__)
+
+
+class _Ungrouped(ray.train.torch.TorchConfig):
+    """Ray Train's own process group would span both roles, and need gloo between hosts even for a job on GPUs."""
+
+    class backend_cls(ray.train.backend.Backend):
+        share_cuda_visible_devices = True  # NCCL must see a node's other GPUs to use NVLink
 
 
 def _await(mailbox: Any, key: str) -> Any:
@@ -55,13 +61,12 @@ def _await(mailbox: Any, key: str) -> Any:
 def _worker(config: dict[str, Any]) -> None:
     sys.path[:] = safe_path()  # Ray puts the working folder there
     logs.take_over(logs.Console())  # whatever Ray does with the root logger, this reaches the job's log
+    recipe, mailbox = config["recipe"], config["mailbox"]
+    environment.adopt(_await(mailbox, "environment"))
     from linearard_dist.training.worker import run_worker
 
-    recipe, mailbox = config["recipe"], config["mailbox"]
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     process, size = context.get_world_rank(), context.get_world_size()
-    ray.get(mailbox.put.remote(f"host/{process}", address))
-    dist.destroy_process_group()  # Ray's group spans both roles, and the students need a world of their own
     timeout = connect_timeout(recipe.parallel.timeout)
     if process == 0:
         listener = socket.create_server((address, 0))
@@ -81,6 +86,9 @@ def _worker(config: dict[str, Any]) -> None:
     def report(error: JobError) -> None:
         ray.get(mailbox.put.remote("failure", error))
 
+    def named(name: str) -> None:
+        ray.get(mailbox.put.remote(f"name/{process}", name))
+
     def before_exit(kind: type[JobError]) -> None:
         """A restart needs the worker to die. Otherwise it returns, which keeps Ray's tracebacks out of the log."""
         if not kind.retry:
@@ -92,7 +100,7 @@ def _worker(config: dict[str, Any]) -> None:
         finished.set()
 
     finished = threading.Event()
-    launch = Launch(process, size, address, ray.train.torch.get_device(), store, stop, report, 0, before_exit)
+    launch = Launch(process, size, address, ray.train.torch.get_device(), store, stop, report, 0, before_exit, named)
     for task in (work, pass_on_stop) if process == 0 else (work,):
         threading.Thread(target=task, daemon=True).start()
     finished.wait()
@@ -101,45 +109,51 @@ def _worker(config: dict[str, Any]) -> None:
 def _wait_for_room(size: int, needs: dict[str, float], seconds: float, stop: threading.Event) -> str | None:
     """None once `size` workers fit. After `seconds`, what is needed and what is there."""
     deadline = time.monotonic() + seconds
-    ray.autoscaler.sdk.request_resources(bundles=[needs] * size)
+    demand = ray.util.placement_group([needs] * size)  # an autoscaler sees it, and it replaces no one's request
     try:
-        while True:
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            total = sum(_workers_in(node, needs) for node in nodes)
-            free = min(total, _workers_in(ray.available_resources(), needs))
-            if free >= size:
-                return None
-            if stop.wait(POLL_SECONDS):
+        while not demand.wait(POLL_SECONDS):
+            if stop.is_set():
                 raise StoppedError("Stopped on request, while waiting for room on the cluster.")
             if time.monotonic() > deadline:
+                nodes = _nodes()
+                total = room_in(nodes, needs)
                 each = " and ".join(f"{amount:g} {name}" for name, amount in needs.items())
                 return (
                     f"the job needs {size} workers with {each} each. The cluster's {len(nodes)} nodes have room for "
-                    f"{total}, of which {free} are free. Add nodes, lower parallel.students or parallel.teachers, "
-                    "or give the autoscaler longer with --wait"
+                    f"{total}, of which {min(total, room_in([ray.available_resources()], needs))} are free. Add nodes, "
+                    "lower parallel.students or parallel.teachers, or give the autoscaler longer with --wait"
                 )
+        return None
     finally:
-        ray.autoscaler.sdk.request_resources(bundles=[])
+        ray.util.remove_placement_group(demand)
 
 
-def _workers_in(resources: dict[str, float], needs: dict[str, float]) -> int:
-    return min(int(resources.get(name, 0) // amount) for name, amount in needs.items())
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _attempt(recipe: Recipe, layout: Layout, needs: dict[str, float], stop: threading.Event) -> JobError | None:
+def room_in(nodes: list[dict[str, float]], needs: dict[str, float]) -> int:
+    """How many workers these nodes hold. A GPU is of no use on a node with no CPU to go with it."""
+    return sum(min(int(node.get(name, 0) // amount) for name, amount in needs.items()) for node in nodes)
+
+
+def _attempt(recipe: Recipe, size: int, needs: dict[str, float], stop: threading.Event) -> JobError | None:
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
-    with tempfile.TemporaryDirectory(prefix=".ray-", dir=recipe.output) as scratch, ThreadPoolExecutor(1) as pool:
+    mailbox.put.remote("environment", environment.to_carry(secrets=True))  # the dashboard would show a runtime_env
+    with tempfile.TemporaryDirectory(prefix="linearard-") as scratch, ThreadPoolExecutor(1) as pool:
         trainer = ray.train.torch.TorchTrainer(
             _worker,
             train_loop_config={"recipe": recipe, "mailbox": mailbox},
-            torch_config=ray.train.torch.TorchConfig(backend="gloo"),
+            torch_config=_Ungrouped(),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=layout.size, use_gpu="GPU" in needs, resources_per_worker=needs
+                num_workers=size, use_gpu="GPU" in needs, resources_per_worker=needs
             ),
             run_config=ray.train.RunConfig(
-                storage_path=str(Path(scratch).resolve()),
-                failure_config=ray.train.FailureConfig(max_failures=0, controller_failure_limit=0),
+                storage_path=scratch,  # only Ray Train's controller writes there, and it runs on this node
+                failure_config=ray.train.FailureConfig(
+                    max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+                ),
             ),
         )
         running = pool.submit(trainer.fit)
@@ -149,16 +163,23 @@ def _attempt(recipe: Recipe, layout: Layout, needs: dict[str, float], stop: thre
     reported, error = ray.get(mailbox.get.remote("failure")), running.exception()
     if reported or error is None:
         return reported
-    hosts = ray.get([mailbox.get.remote(f"host/{process}") for process in range(layout.size)])
-    ranks = layout.place([str(host) for host in hosts])
     for process, cause in getattr(error, "worker_failures", {}).items():
         what = "died" if hasattr(cause, "health_check_failure") else f"failed: {first_line(cause)}"
-        return RankLostError(f"{layout.name(ranks[process])} {what}")
+        return RankLostError(f"{ray.get(mailbox.get.remote(f'name/{process}')) or f'process {process}'} {what}")
     return RankLostError(first_line(error))
 
 
+def _check(recipe: Recipe, size: int, on_gpu: bool) -> None:
+    """Bad input is refused before any node is waited for. The workers choose the layout, once they see their GPUs."""
+    from linearard_dist.planning.plan import make_plan  # a worker imports this module before it has the Hub's settings
+    from linearard_dist.training.settling import foresee
+
+    hardware = Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
+    make_plan(foresee(recipe, hardware)[0], size, hardware)
+    RunFolder(recipe.output).check_recipe(recipe)
+
+
 def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
-    folder = RunFolder(recipe.output)
     if not Path(recipe.output).is_absolute() and "runtime_resources" in Path.cwd().parts:
         raise InputError(
             f"output: '{recipe.output}' would lie in Ray's copy of the working directory, which is deleted with the "
@@ -167,13 +188,11 @@ def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
     os.environ.update(_ENVIRONMENT)
     ray.init(address="auto", runtime_env={"env_vars": _ENVIRONMENT})
     stop = stop_on_signals()  # after `ray.init`, which sets a SIGTERM handler of its own
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    on_gpu = device == "gpu" or (device == "auto" and gpus > 0)
+    gpus = room_in(_nodes(), {"CPU": cpus, "GPU": 1})
+    on_gpu = device == "gpu" or (device == "auto" and room_in(_nodes(), {"CPU": min(cpus, 1), "GPU": 1}) > 0)
     needs = {"CPU": cpus, "GPU": 1} if on_gpu else {"CPU": cpus}
     size = wanted_size(recipe.parallel, max(gpus, 1) if on_gpu else 1)
-    hardware = Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
-    layout = make_plan(foresee(recipe, hardware)[0], size, hardware).layout
-    folder.check_recipe(recipe)
+    _check(recipe, size, on_gpu)
 
     failure: JobError | None = None
     for attempt in range(recipe.parallel.restarts + 1):
@@ -181,8 +200,7 @@ def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
             log.info("%s\nRestart %d of %d", failure, attempt, recipe.parallel.restarts)
         if shortage := _wait_for_room(size, needs, patience, stop):
             raise JobError(f"{failure}, and now {shortage}") if failure else InputError(f"parallel: {shortage}")
-        folder.create()
-        failure = _attempt(recipe, layout, needs, stop)
+        failure = _attempt(recipe, size, needs, stop)
         if failure is None:
             return
         if not failure.retry or stop.is_set():
