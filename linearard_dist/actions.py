@@ -1,19 +1,24 @@
 """What the API's calls do, in the process that is started for each. Each imports only what it needs."""
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from linearard_dist import logs
 from linearard_dist.config.schema import Eval, Recipe
+from linearard_dist.errors import InputError
+from linearard_dist.runs.bucket import borrowed, viewed
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.storage import Bucket, is_bucket
 
 if TYPE_CHECKING:
     from linearard_dist.evaluation.command import Target
 
-TargetWords = tuple[str, str | None, Path | None, bool]  # the arguments of `find_target`
+TargetWords = tuple[str, str | None, str | None, bool]  # the arguments of `find_target`
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +33,7 @@ def plan(asked: Recipe, gpus: int | None, per_node: int, gpu_gib: float) -> dict
     from linearard_dist.planning.plan import make_plan
     from linearard_dist.training.settling import foresee
 
-    size = layout.wanted_size(asked.parallel, gpus or 1)
+    asked, size = viewed(asked), layout.wanted_size(asked.parallel, gpus or 1)
     layout.check_size(size)
     hardware = Hardware.booked(size, gpus or size, per_node, gpu_gib)
     recipe, pending = foresee(asked, hardware)
@@ -55,6 +60,7 @@ def preview(asked: Recipe, as_json: bool) -> None:
     from linearard_dist.runs.preview import preview as lines
     from linearard_dist.training.settling import foresee
 
+    asked = viewed(asked, with_text=True)
     recipe, pending = foresee(asked, Hardware.of(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
     if pending:
         log.warning("The teacher writes %s at the start, so their samples are empty here", ", ".join(pending))
@@ -63,19 +69,36 @@ def preview(asked: Recipe, as_json: bool) -> None:
             return
 
 
-def _target(words: TargetWords) -> "Target":
+def _opened(place: str) -> contextlib.AbstractContextManager[RunFolder]:
+    return borrowed(place) if is_bucket(place) else contextlib.nullcontext(RunFolder(place))
+
+
+@contextlib.contextmanager
+def _target(model: str, teacher: str | None, output: str | None, trust_remote_code: bool) -> Iterator["Target"]:
     from linearard_dist.evaluation.command import find_target
     from linearard_dist.runs.result import check_result
 
-    if (run := RunFolder(words[0])).manifest.exists() and run.model.exists():
-        check_result(run)
-    return find_target(*words)
+    with contextlib.ExitStack() as held:
+        mirrors = {url: held.enter_context(borrowed(url)) for url in {model, output} if url and is_bucket(url)}
+        for mirror in mirrors.values():
+            mirror.fetch_all_but_weights()
+        run = mirrors.get(model) or RunFolder(model)
+        if model in mirrors:
+            run.read_manifest()
+            run.fetch(run.model)
+        if run.manifest.exists() and run.model.exists():
+            check_result(run)
+        folder = (mirrors.get(output) or RunFolder(output)).path if output else None
+        yield find_target(str(run.path) if model in mirrors else model, teacher, folder, trust_remote_code)
+    if (home := output or model) in mirrors:
+        log.info("The results are in %s", home)
 
 
 def evaluate(target: TargetWords, overrides: list[str], sources: list[str], column: str | None) -> Any:
     from linearard_dist.evaluation import command
 
-    return command.evaluate(_target(target), overrides, sources, column)
+    with _target(*target) as found:
+        return command.evaluate(found, overrides, sources, column)
 
 
 def evaluate_official(
@@ -84,13 +107,19 @@ def evaluate_official(
     from linearard_dist.evaluation import official
 
     tasks = official.SHORT_TASKS if short is None else short, official.LONG_TASKS if long is None else long
-    return official.evaluate_official(_target(target), *tasks, settings.lengths, settings.samples, task_folder)
+    with _target(*target) as found:
+        return official.evaluate_official(found, *tasks, settings.lengths, settings.samples, task_folder)
 
 
-def export(run: RunFolder, step: int | None, output: Path | None, adapter: bool, base: str | None) -> Path:
+def export(location: str, step: int | None, output: str | None, adapter: bool, base: str | None) -> Path | str:
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # saving imports DeepSpeed, which warns if it finds no GPU
     from linearard_dist.runs.export import export_run
 
-    written = export_run(run, step, output, adapter, base)
+    if output and is_bucket(output) and Bucket(output).sizes():
+        raise InputError(f"--output: {output} exists: remove it, or choose another place")
+    with _opened(location) as run, _opened(output or location) as target:
+        run.refresh()
+        folder = export_run(run, step, target.path if output else None, adapter, base)
+    written = target.location if output else run.address(folder)
     log.info("Written to %s", written)
-    return written
+    return written if is_bucket(written) else folder

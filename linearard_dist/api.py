@@ -17,20 +17,27 @@ from linearard_dist.config.reader import load_recipe, validate
 from linearard_dist.config.schema import Eval
 from linearard_dist.errors import InputError
 from linearard_dist.launchers import local, process
+from linearard_dist.runs.bucket import open_run
 from linearard_dist.runs.folder import RunFolder, local_path
 from linearard_dist.runs.history import read_metrics
 from linearard_dist.runs.status import Status, read_status
+from linearard_dist.storage import is_bucket
 
 Location = str | os.PathLike[str]
 RecipeSource = Location | Mapping[str, Any]
 
 
 class Run:
-    """A run folder. Every property reads it anew, so it can be watched while a job writes there."""
+    """A run, in a folder or a bucket. Every property reads it anew, so it can be watched while a job writes there."""
 
     def __init__(self, path: Location) -> None:
-        self._folder = RunFolder(local_path(os.fspath(path)).absolute())
-        self._folder.read_manifest()
+        place = _checked(path)
+        self._folder = open_run(place if is_bucket(place) else Path(place).absolute())
+        self._current().read_manifest()
+
+    def _current(self) -> RunFolder:
+        self._folder.refresh()
+        return self._folder
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -39,23 +46,26 @@ class Run:
         return str(self.path)
 
     @property
-    def path(self) -> Path:
-        return self._folder.path
+    def path(self) -> Path | str:
+        """The folder, or the URL."""
+        return self._folder.location if is_bucket(self._folder.location) else self._folder.path
 
     @property
     def model(self) -> Path:
-        """The Hugging Face folder that holds the result once the run is done."""
+        """The Hugging Face folder that holds the result once the run is done. From a bucket, a downloaded copy."""
+        with logs.shown():
+            self._folder.fetch(self._folder.model)
         return self._folder.model
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The figures of each step so far."""
-        return read_metrics(self._folder)
+        return read_metrics(self._current())
 
     @property
     def evaluation(self) -> dict[str, Any] | None:
         """The content of eval.json, if there is one."""
-        path = self._folder.evaluation
+        path = self._current().evaluation
         try:
             return json.loads(path.read_bytes()) if path.exists() else None
         except ValueError:
@@ -63,7 +73,13 @@ class Run:
 
     @property
     def status(self) -> Status:
-        return read_status(self._folder)
+        return read_status(self._current())
+
+
+def _checked(place: Location) -> str:
+    """A folder, or a URL in a bucket."""
+    name = os.fspath(place)
+    return name.rstrip("/") if is_bucket(name) else str(local_path(name))
 
 
 def _call(action: str, *arguments: Any) -> Any:
@@ -154,7 +170,7 @@ def evaluate(
     settings = validate(Eval, {}, keys)
     if not official and (short_tasks, long_tasks, task_folder) != (None, None, None):
         raise InputError("--short-tasks, --long-tasks and --task-folder go with --official")
-    folder = None if output is None else local_path(os.fspath(output))
+    folder = None if output is None else _checked(output)
     target = (os.fspath(model), teacher and os.fspath(teacher), folder, trust_remote_code)
     if not official:
         return _call("evaluate", target, keys, _words(data), column)
@@ -169,12 +185,11 @@ def export(
     output: Location | None = None,
     adapter: bool = False,
     base: Location | None = None,
-) -> Path:
-    """Write a model, or a LoRA adapter, from the checkpoint at `step` or the latest one. Gives its folder.
+) -> Path | str:
+    """Write a model, or a LoRA adapter, from the checkpoint at `step` or the latest one. Gives its folder or URL.
 
     Args:
         base: where the base model is now, if it has moved.
     """
-    folder = RunFolder(os.fspath(run))
-    folder.read_manifest()
-    return _call("export", folder, step, output and local_path(os.fspath(output)), adapter, base and os.fspath(base))
+    Run(run)
+    return _call("export", _checked(run), step, output and _checked(output), adapter, base and os.fspath(base))

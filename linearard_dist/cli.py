@@ -18,7 +18,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 RecipeName = Annotated[str, Argument(help="A YAML file, or a name from `linearard recipes`.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as stages.0.steps=3.")]
-RunPath = Annotated[Path, Argument(help="A run folder.")]
+RunPath = Annotated[str, Argument(help="A run folder, or its URL in a bucket.")]
 Require = Annotated[bool, Option("--require", help="Exit with 3 unless the model passes every gate.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
@@ -122,7 +122,7 @@ def evaluate(
     teacher: Annotated[str | None, Option(help="The model to compare with.")] = None,
     data: Annotated[list[str] | None, Option(metavar="[NAME=]SOURCE", help="Held-out text. May be repeated.")] = None,
     column: Annotated[str | None, Option(help="The column of --data to read.")] = None,
-    output: Annotated[Path | None, Option(help="Default: the run, or a folder under runs/.")] = None,
+    output: Annotated[str | None, Option(help="Default: the run, or a folder under runs/.")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Let the model run its own code.")] = False,
     official: Annotated[bool, Option("--official", help="Run RULER and the paper's short set in lm-eval.")] = False,
     short_tasks: Annotated[str | None, Option(help="With --official: other tasks, separated by commas.")] = None,
@@ -151,15 +151,19 @@ def evaluate(
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], Argument(help="Folders that hold an eval.json.")],
+    runs: Annotated[list[str], Argument(help="Folders that hold an eval.json.")],
     output: Annotated[Path, Option(help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Compare evaluated runs on one page."""
     from linearard_dist.evaluation.report import write_report
+    from linearard_dist.runs.bucket import open_run
 
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output: {output} should be a file name that ends in .html")
-    write_report(runs, output)
+    folders = [open_run(run) for run in runs]
+    for folder in folders:
+        folder.refresh()
+    write_report([folder.path for folder in folders], output)
     print(f"Report: {output}")
 
 
@@ -167,7 +171,7 @@ def report(
 def export(
     run: RunPath,
     step: Annotated[int | None, Option(help="The checkpoint to use. Default: the latest.")] = None,
-    output: Annotated[Path | None, Option(help="Default: a new folder in the run.")] = None,
+    output: Annotated[str | None, Option(help="Default: a new folder in the run.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Write the LoRA adapter, not a merged model.")] = False,
     base: Annotated[str | None, Option(help="Where the base model is now, if it has moved.")] = None,
 ) -> None:

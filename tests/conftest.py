@@ -38,3 +38,15 @@ def kernel_device(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("the interpreter is off where there is a GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.s3 import Server
+
+    with pytest.MonkeyPatch.context() as patch:
+        server = Server()
+        for name, value in (server.environment | {"LINEARARD_CACHE": str(tmp_path_factory.mktemp("cache"))}).items():
+            patch.setenv(name, value)
+        yield server
+        server.close()

@@ -26,9 +26,9 @@ def run(capsys, monkeypatch, *arguments):
         ("eval . smaples=3", "did you mean 'samples'"),
         ("export .", "not a run folder"),
         ("status .", "not a run folder"),
-        ("train demo output=s3://bucket/x", "only folders are supported"),
-        ("plan demo output=gs://bucket/x", "only folders are supported"),
-        ("eval . --output s3://bucket/x", "only folders are supported"),
+        ("train demo output=https://host/x", "neither a folder nor in a bucket"),
+        ("plan demo output=s3:/bucket/x", "neither a folder nor in a bucket"),
+        ("eval . --output ftp://host/x", "neither a folder nor in a bucket"),
         ("report .", "no evaluation there"),
     ],
 )

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from linearard_dist.data import buckets
 from linearard_dist.data.documents import Skipped
 from linearard_dist.data.formats import CODE, PROSE, READERS, extension
 from linearard_dist.errors import InputError, first_line
+from linearard_dist.storage import is_bucket
 
 _NOT_DATA = re.compile(r"\..*|__MACOSX|__pycache__|(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _SPLITS = {
@@ -28,7 +30,12 @@ class Files(NamedTuple):
     splits: frozenset[str]  # those that the names of the files tell apart
 
 
+def on_disk(source: str) -> str:
+    return buckets.stand_in(source) if is_bucket(source) else source
+
+
 def matches(source: str) -> list[Path]:
+    source = on_disk(source)
     path = Path(source)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return [path]

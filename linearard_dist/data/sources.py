@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from linearard_dist.config.data import Data, Reading
-from linearard_dist.data import hub
+from linearard_dist.data import buckets, hub
 from linearard_dist.data.decoding import printable
 from linearard_dist.data.documents import Document, Skipped
-from linearard_dist.data.files import find_files, matches, saved_splits
+from linearard_dist.data.files import find_files, matches, on_disk, saved_splits
 from linearard_dist.data.formats import READERS, extension
 from linearard_dist.errors import InputError, suggest
 
@@ -81,7 +81,11 @@ def shards(source: str, data: Reading, split: str, skips: Skips) -> list[Shard]:
     else:
         dataset = hub.open_dataset(source, data, split)
         return [partial(hub.read_shard, dataset, index, source, data) for index in range(dataset.num_shards)]
-    return [partial(READERS[extension(path)], path, data) for path in paths]
+    return [partial(_read_file, path, data) for path in paths]
+
+
+def _read_file(path: Path, data: Reading) -> Iterator[Document | Skipped]:
+    return READERS[extension(path)](buckets.fetched(path), data)
 
 
 def is_local(source: str) -> bool:
@@ -107,7 +111,8 @@ def validation_sources(data: Reading) -> tuple[str, ...]:
     """`validation`, or else the local sources that have such a split beside the one that is trained on."""
 
     def splits(source: str) -> Iterable[str]:
-        saved = [] if isinstance(data, Data) else saved_splits(Path(source))  # `data.source` holds out what follows
+        folder = Path(on_disk(source))
+        saved = [] if isinstance(data, Data) else saved_splits(folder)  # `data.source` holds out what follows
         return saved or find_files(source, data.split).splits
 
     local = [source for source in data.source if is_local(source) and data.split != data.validation_split]

@@ -7,12 +7,13 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import JobError, StoppedError
 from linearard_dist.launchers import process
 from linearard_dist.runs import status
-from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.bucket import open_run
 
 
 def train(recipe: Recipe) -> None:
     """Run the job to its end. Raises JobError with its first cause if it fails."""
-    run, began = RunFolder(recipe.output), time.time()
+    run, began = open_run(recipe.output), time.time()
+    run.refresh()
     run.check_recipe(recipe)
     try:
         with logs.shown():

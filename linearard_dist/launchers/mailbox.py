@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Mailbox:
-    """An actor beside the driver, for one attempt: settings, names, an address, a stop request, and the first failure."""
+    """An actor beside the driver, for one attempt: settings, names, a stop request, and the first failure."""
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}

@@ -7,6 +7,7 @@ tell bad input from a lost rank and check before each start that the cluster is 
 import argparse
 import logging
 import os
+import secrets
 import socket
 import sys
 import tempfile
@@ -33,7 +34,9 @@ from linearard_dist.launchers.signals import stop_on_signals
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.parallel.launch import Launch, connect_timeout
 from linearard_dist.parallel.layout import wanted_size
+from linearard_dist.runs.bucket import viewed
 from linearard_dist.runs.folder import RunFolder
+from linearard_dist.storage import is_bucket
 
 POLL_SECONDS = 0.5
 _ENVIRONMENT = {
@@ -100,7 +103,8 @@ def _worker(config: dict[str, Any]) -> None:
         finished.set()
 
     finished = threading.Event()
-    launch = Launch(process, size, address, ray.train.torch.get_device(), store, stop, report, 0, before_exit, named)
+    device = ray.train.torch.get_device()
+    launch = Launch(process, size, address, device, store, stop, report, 0, before_exit, named, config["lineage"])
     for task in (work, pass_on_stop) if process == 0 else (work,):
         threading.Thread(target=task, daemon=True).start()
     finished.wait()
@@ -137,14 +141,16 @@ def room_in(nodes: list[dict[str, float]], needs: dict[str, float]) -> int:
     return sum(min(int(node.get(name, 0) // amount) for name, amount in needs.items()) for node in nodes)
 
 
-def _attempt(recipe: Recipe, size: int, needs: dict[str, float], stop: threading.Event) -> JobError | None:
+def _attempt(
+    recipe: Recipe, size: int, needs: dict[str, float], lineage: str, stop: threading.Event
+) -> JobError | None:
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
     mailbox.put.remote("environment", environment.to_carry(secrets=True))  # the dashboard would show a runtime_env
     with tempfile.TemporaryDirectory(prefix="linearard-") as scratch, ThreadPoolExecutor(1) as pool:
         trainer = ray.train.torch.TorchTrainer(
             _worker,
-            train_loop_config={"recipe": recipe, "mailbox": mailbox},
+            train_loop_config={"recipe": recipe, "mailbox": mailbox, "lineage": lineage},
             torch_config=_Ungrouped(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=size, use_gpu="GPU" in needs, resources_per_worker=needs
@@ -174,16 +180,16 @@ def _check(recipe: Recipe, size: int, on_gpu: bool) -> None:
     from linearard_dist.planning.plan import make_plan  # a worker imports this module before it has the Hub's settings
     from linearard_dist.training.settling import foresee
 
-    hardware = Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
+    recipe, hardware = viewed(recipe), Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
     make_plan(foresee(recipe, hardware)[0], size, hardware)
     RunFolder(recipe.output).check_recipe(recipe)
 
 
 def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
-    if not Path(recipe.output).is_absolute() and "runtime_resources" in Path.cwd().parts:
+    if not (is_bucket(recipe.output) or Path(recipe.output).is_absolute()) and "runtime_resources" in Path.cwd().parts:
         raise InputError(
             f"output: '{recipe.output}' would lie in Ray's copy of the working directory, which is deleted with the "
-            "job. Give an absolute path that every node mounts, as in output=/shared/runs/name"
+            "job. Give a bucket, or an absolute path that every node mounts, as in output=/shared/runs/name"
         )
     os.environ.update(_ENVIRONMENT)
     ray.init(address="auto", runtime_env={"env_vars": _ENVIRONMENT})
@@ -195,12 +201,13 @@ def run(recipe: Recipe, device: str, cpus: float, patience: float) -> None:
     _check(recipe, size, on_gpu)
 
     failure: JobError | None = None
+    lineage = secrets.token_hex(8)
     for attempt in range(recipe.parallel.restarts + 1):
         if failure:
             log.info("%s\nRestart %d of %d", failure, attempt, recipe.parallel.restarts)
         if shortage := _wait_for_room(size, needs, patience, stop):
             raise JobError(f"{failure}, and now {shortage}") if failure else InputError(f"parallel: {shortage}")
-        failure = _attempt(recipe, size, needs, stop)
+        failure = _attempt(recipe, size, needs, lineage, stop)
         if failure is None:
             return
         if not failure.retry or stop.is_set():

@@ -27,7 +27,7 @@ from linearard_dist.parallel.peers import name_in
 
 LOOPBACK = "127.0.0.1"
 PRELOAD = ["linearard_dist.training.worker", "linearard_dist.training.loop", "peft"]
-LAST_WORDS_SECONDS = 2  # for the other ranks of a job that failed
+LAST_WORDS_SECONDS = 4  # for the other ranks of a job that failed, one of which may have a bucket to tell
 
 
 def supervise(recipe: Recipe) -> None:

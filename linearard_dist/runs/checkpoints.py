@@ -58,6 +58,7 @@ def _seal(manifest: dict[str, object]) -> str:
 
 def verified(run: RunFolder, path: Path) -> Checkpoint | str:
     """The checkpoint, or what is wrong with it."""
+    run.fetch(path)
     try:
         checkpoint = Checkpoint(path)
         manifest, files = checkpoint.manifest, checkpoint.manifest["files"]
@@ -153,6 +154,7 @@ def writing(
         if lead:
             for leftover in run.checkpoints.glob(".*.partial"):
                 atomic.remove(leftover)
+            run.publish()  # the log, so that no checkpoint is ahead of it
             atomic.draft_of(path).mkdir()
         peers.share(f"draft/{step}", None, "to begin a checkpoint")
         turns = _Turns(run, step, peers.rank, students, pool)
@@ -169,6 +171,8 @@ def writing(
             }
             sealed = json.dumps(manifest | {"seal": _seal(manifest)}, indent=1)
             (atomic.draft_of(path) / "manifest.json").write_text(sealed)
+    if lead:
+        run.publish()
 
 
 def prune(run: RunFolder, keep: int, best: int | None = None) -> None:
@@ -177,3 +181,4 @@ def prune(run: RunFolder, keep: int, best: int | None = None) -> None:
         for old in saved(run)[:-keep]:
             if best is None or old != run.checkpoint(best):
                 atomic.remove(old)
+    run.publish()

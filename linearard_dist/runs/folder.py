@@ -20,6 +20,7 @@ from linearard_dist.runs import atomic, identity
 
 FORMAT = 2  # of run.json
 LOCK_SECONDS = 3  # the lock of a job that has just been killed takes a moment to go
+RECORD, MARKS, CHATS = "text.json", "marks.npy", "held_out.json"
 LIBRARIES = ("torch", "triton", "transformers", "deepspeed", "peft", "datasets", "ray")
 
 
@@ -35,7 +36,7 @@ def check_format(document: dict[str, Any], path: Path, newest: int) -> None:
 
 def local_path(path: str | Path) -> Path:
     if re.match(r"[a-z][a-z0-9+]+:/", str(path), re.IGNORECASE):
-        raise InputError(f"output: {path} is a bucket or an address, and only folders are supported: mount it")
+        raise InputError(f"output: {path} is neither a folder nor in a bucket (s3://, gs://, az://)")
     return Path(path).expanduser()
 
 
@@ -48,8 +49,11 @@ def versions() -> dict[str, str]:
 
 
 class RunFolder:
+    """On a file system that all ranks share. There, the methods that move files to and from a bucket do nothing."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = local_path(path)
+        self.location = str(self.path)
         self.manifest = self.path / "run.json"
         self.recipe = self.path / "recipe.yaml"
         self.request = self.path / "request.yaml"
@@ -64,11 +68,38 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.tokens = self.path / "tokens.npy"
         self.held_out = self.path / "held_out.npy"
-        self._job = self.path / "job.json"
+        self.text_files = (self.tokens, self.held_out, *(self.path / name for name in (RECORD, MARKS, CHATS)))
+        self.job = self.path / "job.json"
         self._lock = self.path / ".lock"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"
+
+    def address(self, path: str | Path) -> str:
+        """Where the user finds one of its files."""
+        return str(path)
+
+    def sizes(self, folder: Path) -> dict[str, int]:
+        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+    def refresh(self) -> None:
+        """Bring the small files that describe the run up to date."""
+
+    def fetch(self, *paths: Path) -> None:
+        """Have these files or folders here, as they were last published."""
+
+    def publish(self) -> None:
+        """Make what was written here last."""
+
+    def leased(self, lineage: str) -> contextlib.AbstractContextManager[None]:
+        """Keeps out the jobs that `lock` cannot reach."""
+        return contextlib.nullcontext()
+
+    def let_go(self) -> None:
+        """End the lease, with the logs as they stand."""
+
+    def discard(self) -> None:
+        """Delete what is only a copy."""
 
     def deposit(self, path: Path, content: bytes) -> None:
         """One file of a checkpoint, from any student. It stays in the draft until the checkpoint is whole."""
@@ -85,7 +116,7 @@ class RunFolder:
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{self.path} is not a run folder: its run.json is missing or damaged") from None
+            raise InputError(f"{self.location} is not a run folder: its run.json is missing or damaged") from None
 
     def fingerprint(self, what: str) -> Fingerprint:
         manifest = self.read_manifest()
@@ -115,10 +146,12 @@ class RunFolder:
         if not self.manifest.exists():
             ours = (self.recipe, self.metrics, self.checkpoints, self.model, self.evaluation, self.report, self.tokens)
             if taken := next(filter(Path.exists, (*ours, self.status)), None):
-                raise InputError(f"output: {taken} exists and is not part of a run: choose another folder")
+                raise InputError(
+                    f"output: {self.address(taken)} exists and is not part of a run: choose another folder"
+                )
         elif self.has_progress() and (changes := identity.changes(self._begun_as(recipe), recipe)):
             raise InputError(
-                f"output: {self.path} holds a run of another recipe ({'; '.join(changes[:3])}). "
+                f"output: {self.location} holds a run of another recipe ({'; '.join(changes[:3])}). "
                 "Choose another output, or undo the change to resume. To train on, append a stage"
             )
 
@@ -172,10 +205,10 @@ class RunFolder:
             self.request.unlink(missing_ok=True)
 
     def announce(self, job: str, roster: list[dict[str, Any]]) -> None:
-        atomic.write_json(self._job, {"job": job, "ranks": roster})
+        atomic.write_json(self.job, {"job": job, "ranks": roster})
 
     def job_name(self) -> str | None:
         try:
-            return json.loads(self._job.read_text())["job"]
+            return json.loads(self.job.read_text())["job"]
         except (OSError, ValueError):
             return None

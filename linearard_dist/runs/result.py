@@ -32,6 +32,7 @@ def is_finished(run: RunFolder, recipe: Recipe, latest: Checkpoint | None) -> bo
     """Whether `model/` is the result. It stays so after the checkpoints are cleared away."""
     if not run.model.exists():
         return False
+    run.fetch(run.model)
     last = latest if latest and latest.step == recipe.steps else None
     if stamp.read(run.model) is None and _is_result(run, recipe, last):
         stamp.write(run.model, recipe.steps, last.seal if last else None, run.read_manifest()["fingerprints"])
@@ -63,8 +64,17 @@ def write_result(run: RunFolder, recipe: Recipe, dtype: torch.dtype) -> None:
         found, why = stamp.read(run.model), _flaw(run, recipe) or "it comes from another checkpoint"
         early = found and found.step != recipe.steps and run.has_had(found.run) and not found.flaw(run.model)
         moved = atomic.set_aside(run.model, f"model-step-{found.step}" if found and early else "model-replaced")
-        log.log(logging.INFO if early else logging.WARNING, "%s is now %s, since %s", run.model, moved.name, why)
+        log.log(
+            logging.INFO if early else logging.WARNING,
+            "%s is now %s, since %s",
+            run.address(run.model),
+            moved.name,
+            why,
+        )
+        run.publish()
+    run.fetch(run.checkpoint(recipe.steps))
     export_model(recipe, Checkpoint(run.checkpoint(recipe.steps)), run.model, dtype)
+    run.publish()
 
 
 def check_result(run: RunFolder) -> None:

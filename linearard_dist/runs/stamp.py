@@ -27,16 +27,22 @@ class Stamp:
         """The hash by which an evaluation names them."""
         return digest({name: value for name, value in self.hashes.items() if name.endswith(".safetensors")})
 
-    def flaw(self, folder: Path, *, only_weights: bool = False, read: bool = True) -> str | None:
-        """What has happened to the folder's files since, if anything. Without `read`, only sizes are compared."""
-        names = [name for name in self.hashes if name.endswith(".safetensors") or not only_weights]
-        for name in names:
-            if not (folder / name).is_file():
-                return f"{name} is missing"
-            if (folder / name).stat().st_size != self.sizes[name]:
-                return f"{name} has changed"
-        found = zip(names, file_hashes([folder / name for name in names]), strict=True) if read else ()
+    def flaw(self, folder: Path, *, only_weights: bool = False) -> str | None:
+        """What has happened to the folder's files since, if anything."""
+        names = self._names(only_weights)
+        sizes = {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+        if flaw := self.flaw_in(sizes, only_weights=only_weights):
+            return flaw
+        found = zip(names, file_hashes([folder / name for name in names]), strict=True)
         return next((f"{name} has changed" for name, value in found if value != self.hashes[name]), None)
+
+    def flaw_in(self, sizes: dict[str, int], *, only_weights: bool = False) -> str | None:
+        """What shows without reading the files."""
+        wrong = next((name for name in self._names(only_weights) if sizes.get(name) != self.sizes[name]), None)
+        return wrong and f"{wrong} {'has changed' if wrong in sizes else 'is missing'}"
+
+    def _names(self, only_weights: bool) -> list[str]:
+        return [name for name in self.hashes if name.endswith(".safetensors") or not only_weights]
 
 
 def write(folder: Path, step: int, seal: str | None, fingerprints: dict[str, str]) -> None:

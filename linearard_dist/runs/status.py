@@ -106,6 +106,7 @@ def _checked_for_life(run: RunFolder, record: dict[str, Any]) -> dict[str, Any]:
     deadline = time.monotonic() + WATCH_SECONDS
     while time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 5)
+        run.refresh()
         if (later := _load(run)) and later != record:
             return later
     when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(record["updated"]))
@@ -121,7 +122,7 @@ def read_status(run: RunFolder) -> Status:
     if record is None:  # format 1 kept no status
         record = _ending(None if step == steps and run.model.exists() else StoppedError())
     if record["state"] == "done" and (flaw := _flaw_of_model(run, steps)):
-        record = _ending(JobError(f"{run.model} is not the run's result: {flaw}. Train again to mend it"))
+        record = _ending(JobError(f"{run.address(run.model)} is not the run's result: {flaw}. Train again to mend it"))
     ready = _ready(run) if record["state"] == "done" else None
     return Status(
         state=record["state"],
@@ -136,12 +137,10 @@ def read_status(run: RunFolder) -> Status:
 
 def _flaw_of_model(run: RunFolder, steps: int) -> str | None:
     """What shows without reading the weights."""
-    found = stamp.read(run.model)
+    found, sizes = stamp.read(run.model), run.sizes(run.model)
     if found is None:
-        return None if any(run.model.glob("*.safetensors")) else "it has no weights"
-    return (
-        f"it holds step {found.step}" if found.step != steps else found.flaw(run.model, only_weights=True, read=False)
-    )
+        return None if any(name.endswith(".safetensors") for name in sizes) else "it has no weights"
+    return f"it holds step {found.step}" if found.step != steps else found.flaw_in(sizes, only_weights=True)
 
 
 def _ready(run: RunFolder) -> bool | None:

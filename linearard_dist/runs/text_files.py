@@ -16,10 +16,9 @@ from linearard_dist.data.samples import leg_lengths
 from linearard_dist.data.tokens import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.runs import atomic
-from linearard_dist.runs.folder import RunFolder
+from linearard_dist.runs.folder import CHATS, MARKS, RECORD, RunFolder
 
 FORMAT = 1
-RECORD, MARKS, CHATS = "text.json", "marks.npy", "held_out.json"
 _DAMAGED = (OSError, ValueError, EOFError)
 
 

@@ -72,10 +72,13 @@ class Assessment:
 
     def after(self) -> None:
         if self._evaluator:
+            if self._peers.rank:
+                self._run.fetch(self._run.model)
+            self._peers.gather("fetched", None, "to fetch the model")
             if found := self._evaluator.evaluate(self._subjects, self._run.path):
                 hand_over(self._run, found)
         elif self._plan.recipe.eval.enabled and self._peers.rank == 0:
-            log.warning("Not evaluated: one rank has too little memory. Run `linearard eval %s`", self._run.path)
+            log.warning("Not evaluated: one rank has too little memory. Run `linearard eval %s`", self._run.location)
 
     def _quick(self, full: Evaluator, step: int) -> dict[str, float]:
         plan, device, teacher = self._plan, self._peers.launch.device, self._subjects["teacher"]
@@ -84,6 +87,7 @@ class Assessment:
         evaluator = Evaluator(full.suite.quick(), self._material, plan.recipe.eval.gates, machine)
 
         def load() -> Any:
+            self._run.fetch(self._run.checkpoint(step))
             return export.merged_model(plan.recipe, Checkpoint(self._run.checkpoint(step)), plan.dtype).to(device)
 
         with torch.random.fork_rng([device] if on_gpu else []):  # training must not depend on being evaluated

@@ -58,20 +58,23 @@ def find_start(plan: Plan, run: RunFolder, roster: list[dict[str, Any]]) -> Star
     if start.step:
         log.info("Resuming after step %d of %d", start.step, steps)
     elif run.model.exists():
-        log.warning("%s has no checkpoint left, so training starts again from its first step", run.path)
+        log.warning("%s has no checkpoint left, so training starts again from its first step", run.location)
     run.announce(start.job, roster)
+    run.publish()
     return start
 
 
 def agree_on(start: Start | None, peers: Peers, run: RunFolder) -> Start:
     """Rank 0's `start`, once every rank sees the folder that it belongs to."""
     start = Start(*peers.share("start", start, "to read the data"))
+    if peers.rank:
+        run.fetch(run.job, run.manifest, run.recipe, *run.text_files)
     deadline = time.monotonic() + min(VISIBILITY_SECONDS, peers.timeout / 2)
     while run.job_name() != start.job:
         if time.monotonic() > deadline:
             raise InputError(
                 f"output: {peers.name} on {peers.launch.host} does not see what rank 0 wrote to "
-                f"{run.path}. Use a folder that every node mounts at the same path"
+                f"{run.location}. Use a bucket, or a folder that every node mounts at the same path"
             )
         time.sleep(0.2)
     peers.gather("opened", None, "to open the output folder")

@@ -12,6 +12,7 @@ from linearard_dist import logs, progress
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.samples import Sampler
+from linearard_dist.data.sources import relocated
 from linearard_dist.errors import JobError, RankLostError, first_line
 from linearard_dist.models.spec import read_spec
 from linearard_dist.ops.attention import choose_backend
@@ -28,6 +29,7 @@ from linearard_dist.planning.plan import Plan, choose_plan
 from linearard_dist.planning.schedule import steps
 from linearard_dist.runs import atomic, result
 from linearard_dist.runs.base import check_base
+from linearard_dist.runs.bucket import open_run
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.status import Reporter
@@ -47,10 +49,11 @@ def run_worker(recipe: Recipe, launch: Launch) -> None:
     try:
         with contextlib.ExitStack() as held:
             try:
-                worker.work(held)
+                run = worker.work(held)
             except Exception as error:
                 worker.fail(error)  # while the folder is still held
         worker.leave()
+        run.discard()
     except Exception as error:
         worker.fail(error)
 
@@ -66,11 +69,11 @@ class _Worker:
     def _is_lead(self) -> bool:
         return self._peers.rank == 0
 
-    def work(self, held: contextlib.ExitStack) -> None:
-        peers, run = self._peers, RunFolder(self._recipe.output)
+    def work(self, held: contextlib.ExitStack) -> RunFolder:
+        peers, run = self._peers, open_run(self._recipe.output, "job")
         seats, hardware = groups.meet(peers)
         check_placement(self._recipe, peers, seats)
-        recipe = self._settled(hardware)
+        recipe = self._settled(run, hardware)
         plan = choose_plan(recipe, len(seats), hardware, read_spec(recipe))
         roster = groups.take_rank(peers, plan.layout, seats)
         choose_backend(recipe.attention, self._device, plan.dtype)  # refuses `flash` early if it cannot run
@@ -89,14 +92,23 @@ class _Worker:
         peers.gather("finished", None, "to finish")
         if self._status:
             check_base(run, recipe.model)
+            run.publish()
             self._status.end(None)
-            log.info("Done. The model is in %s", run.model)
+            log.info("Done. The model is in %s", run.address(run.model))
+            run.publish()
+        return run
 
-    def _settled(self, hardware: Hardware) -> Recipe:
-        if not self._recipe.is_open:
-            return self._recipe
-        mine = settle(self._recipe, self._device, hardware, self._peers.launch.size) if self._is_lead else None
-        return load_recipe(self._peers.share("recipe", mine and mine.model_dump(mode="json"), "to settle the recipe"))
+    def _settled(self, run: RunFolder, hardware: Hardware) -> Recipe:
+        asked, launch, mine = self._recipe, self._peers.launch, None
+        if not asked.is_open:
+            return asked
+        if self._is_lead:
+            with run.leased(launch.lineage):
+                here = settle(asked.model_copy(update={"output": str(run.path)}), self._device, hardware, launch.size)
+                run.publish()
+            anywhere = {"output": asked.output, "data": relocated(here.data, run.address)}
+            mine = here.model_copy(update=anywhere).model_dump(mode="json")
+        return load_recipe(self._peers.share("recipe", mine, "to settle the recipe"))
 
     def _open(
         self, plan: Plan, run: RunFolder, roster: list[dict[str, Any]], held: contextlib.ExitStack
@@ -108,11 +120,16 @@ class _Worker:
             log.info("%s", describe.choices(plan, self._recipe))
         for warning in describe.warnings(plan):
             log.warning("%s", warning)
+        held.enter_context(run.leased(self._peers.launch.lineage))
+        self._failure.witnesses.append(lambda _: run.let_go())
         startup.claim(plan, self._recipe, run, held)
         with atomic.writing(run.log):
             run_log.open(run.log)
         self._status = Reporter(run)
-        self._failure.witnesses += [self._status.end, run_log.end]
+        self._failure.witnesses[:0] = [
+            self._status.end,
+            run_log.end,
+        ]
         return startup.find_start(plan, run, roster)
 
     def _play_role(self, plan: Plan, run: RunFolder, done: int, assessment: Assessment) -> None:
@@ -139,6 +156,8 @@ class _Worker:
             from linearard_dist.training import engine, loop, student  # DeepSpeed, which teachers do without
 
             engine.connect(plan)
+            if done:
+                run.fetch(run.checkpoint(done))
             model, resume = student.load_weights(plan, self._device), Checkpoint(run.checkpoint(done)) if done else None
             learner = student.Student(plan, model, self._device, sampler, group=group, receiver=bridge, resume=resume)
         with self._stop.deferred(), recording(run, plan, self._peers, done, self._status) as recorder:

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -13,8 +14,8 @@ pytestmark = pytest.mark.xdist_group("ray")  # one cluster serves them all
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    cluster = Cluster()
+def cluster(s3):
+    cluster = Cluster(s3.environment)
     try:
         cluster.add_node(HEAD, cpus=1)
         cluster.add_node(SECOND, cpus=2)
@@ -23,12 +24,10 @@ def cluster():
         cluster.close()
 
 
-def test_a_submitted_job_gives_the_run_of_the_deepspeed_launcher(cluster, recipe_file, deepspeed_run, tmp_path):
-    status, log = cluster.submit(recipe_file, f"output={tmp_path}")()
-    assert status == 0, log
-    assert "step 40/40" in log
-    assert [entry["host"] for entry in jobs.ranks(RunFolder(tmp_path))] == [SECOND, SECOND, HEAD]
-    jobs.assert_identical(RunFolder(tmp_path), deepspeed_run)
+def test_a_gpu_with_no_cpu_beside_it_is_not_counted():
+    from linearard_dist.launchers.ray_train import room_in
+
+    assert room_in([{"GPU": 1}, {"GPU": 8, "CPU": 64}, {"GPU": 8, "CPU": 6}], {"GPU": 1, "CPU": 2}) == 11
 
 
 def test_a_cluster_that_is_too_small_says_so(cluster, recipe_file, tmp_path):
@@ -56,17 +55,37 @@ def test_ray_job_stop_leaves_a_checkpoint(cluster, recipe_file, tmp_path):
     assert f"Stopped on request, with a checkpoint at step {checkpoints.latest(run).step}." in log
 
 
-def test_the_job_restarts_after_a_student_a_teacher_and_a_node_die(cluster, recipe_file, deepspeed_run, tmp_path):
-    run = RunFolder(tmp_path)
-    finish = cluster.submit(recipe_file, f"output={tmp_path}")
-    for step, rank in ((6, 1), (14, 2)):
-        jobs.wait_for_step(run, step)
-        os.kill(jobs.ranks(run)[rank]["pid"], signal.SIGKILL)
-    jobs.wait_for_step(run, 22)
-    cluster.kill_node(SECOND)
-    cluster.add_node("127.0.0.4", cpus=2)
-    status, log = finish()
+def test_nodes_that_share_only_a_bucket_outlive_a_student_a_teacher_and_a_node(
+    cluster, s3, assets, recipe_file, deepspeed_run, tmp_path
+):
+    bucket, hosts = s3.new_bucket(), []
+    s3.files.put_file(assets.text, f"{bucket}/text.jsonl")
+
+    def kill(rank):
+        ranks = json.loads(s3.files.cat(f"{bucket}/run/job.json"))["ranks"]
+        hosts.append([entry["host"] for entry in ranks])
+        os.kill(ranks[rank]["pid"], signal.SIGKILL)
+
+    def replace_node():
+        cluster.preempt_node(SECOND)
+        cluster.add_node("127.0.0.4", cpus=2)
+
+    faults = {8: lambda: kill(1), 16: lambda: kill(2), 24: replace_node}
+
+    def strike(method, path):
+        """In the middle of a checkpoint, whose upload is then lost."""
+        if step := next((step for step in faults if method == "PUT" and f"step-{step:06d}/manifest" in path), None):
+            faults.pop(step)()
+        return bool(step)
+
+    with s3.watched_by(strike):
+        status, log = cluster.submit(recipe_file, f"output={bucket}/run", f"data.source={bucket}/text.jsonl")()
     assert status == 0, log
-    assert "Restart 3 of 3" in log
+    assert hosts[0] == [SECOND, SECOND, HEAD]
+    assert all(words in log for words in ("Restart 3 of 3", "Resuming after step 20", "step 40/40")), log
     assert all(f"{name} died" in log for name in ("student 1 (rank 1)", "teacher 0 (rank 2)")), log
-    jobs.assert_identical(run, deepspeed_run)
+    s3.files.get(f"{bucket}/run", str(tmp_path / "run"), recursive=True)
+    jobs.assert_identical(RunFolder(tmp_path / "run"), deepspeed_run)
+    assert (tmp_path / "run/model/model.safetensors").read_bytes() == (
+        (deepspeed_run.model / "model.safetensors").read_bytes()
+    )

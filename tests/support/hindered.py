@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from linearard_dist import storage
 from linearard_dist.launchers.supervisor import supervise
 from linearard_dist.runs import checkpoints
 from linearard_dist.training.engine import Engine
@@ -25,6 +26,11 @@ def with_a_slow_disk(recipe, seconds, file_bytes, journal):
         fsync(descriptor)
 
     os.fsync, checkpoints.FILE_BYTES = slowly, file_bytes
+    supervise(recipe)
+
+
+def with_little_patience(recipe):
+    storage.PAUSES = (0, 0)
     supervise(recipe)
 
 

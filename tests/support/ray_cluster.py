@@ -1,27 +1,36 @@
-"""A real Ray cluster on loopback, with authentication on and every call to the outside switched off."""
+"""A real Ray cluster on loopback, with authentication on and every call to the outside switched off.
 
+Each node has a disk of its own for its cache and its temporary files, and only the head has the bucket's settings.
+"""
+
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import psutil
 
-from tests.support import jobs
+from tests.support import jobs, s3
 
 HEAD = "127.0.0.2"
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, bucket_settings):
         self.home = Path(tempfile.mkdtemp(prefix="ray"))  # short, since sockets go under it
         # Ray asks the cloud metadata addresses which cloud it is on, unless it finds this description.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self._port, self._dashboard, self._nodes = jobs.free_port(), jobs.free_port(), {}
-        self.environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")} | {
+        self._bucket_settings, self._disk = bucket_settings, self.home / "own"
+        self._disk.mkdir()
+        inherited = {key: value for key, value in os.environ.items() if not re.search("^AWS_|_proxy$", key, re.I)}
+        self.environment = inherited | {
+            **s3.SAFE,
             "HOME": str(self.home),
             "PATH": f"{jobs.BIN}:{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",
@@ -47,19 +56,36 @@ class Cluster:
             f" --min-worker-port {low} --max-worker-port {low + 199} --dashboard-agent-listen-port {jobs.free_port()}"
         )
         command += f" --temp-dir {self.home}/{low}"  # nodes that share one delete each other's working directories
-        environment = self.environment
+        environment = self.environment | {"LINEARARD_CACHE": str(self._disk), "TMPDIR": str(self._disk)}
         if address == HEAD:
             command += f" --head --port {self._port} --dashboard-port {self._dashboard}"
             command += f" --ray-client-server-port {jobs.free_port()}"
+            environment |= self._bucket_settings
         else:
             command += f" --address {HEAD}:{self._port}"
-            environment = environment | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+            environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         log = self.home / f"{address}.log"
+        apart = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
+        apart += ["sh", "-c", 'mount -t tmpfs own "$TMPDIR" && exec "$@"', "sh"]
         with log.open("w") as file:
-            node = subprocess.Popen([jobs.BIN / "ray", *command.split()], env=environment, stdout=file, stderr=file)
+            words = [*apart, jobs.BIN / "ray", *command.split()]
+            node = subprocess.Popen(words, env=environment, stdout=file, stderr=file)
         self._nodes[address] = node
         jobs.wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, pause=0.2)
         assert node.poll() is None, log.read_text()
+
+    def preempt_node(self, address):
+        """As a cloud does: with a notice, and then for good."""
+        token = (self.home / ".ray/auth_token").read_text().strip()
+        listing = urllib.request.Request(
+            f"http://127.0.0.1:{self._dashboard}/api/v0/nodes", headers={"Authorization": f"Bearer {token}"}
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(listing) as answer:
+            (node,) = (n for n in json.load(answer)["data"]["result"]["result"] if n["node_ip"] == address)
+        command = f"drain-node --address {HEAD}:{self._port} --node-id {node['node_id']} --reason-message test"
+        command += " --reason DRAIN_NODE_REASON_PREEMPTION --deadline-remaining-seconds 1"
+        subprocess.run([jobs.BIN / "ray", *command.split()], env=self.environment, check=True)
+        self.kill_node(address)
 
     def kill_node(self, address):
         node = self._nodes.pop(address)
