@@ -2,6 +2,7 @@
 x-node: &node
   image: linearard
   shm_size: 16gb
+  ulimits: {memlock: -1}
   environment:
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set RAY_AUTH_TOKEN to a long random string}
     HF_HOME: /shared/huggingface

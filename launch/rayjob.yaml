@@ -1,6 +1,7 @@
 # kubectl apply -f launch/rayjob.yaml
 # Push docker/Dockerfile's image where the cluster can pull it, and name it below. The cluster must have a
 # ReadWriteMany claim `linearard-shared` and, for gated models, a secret `huggingface` with the key `token`.
+# It needs KubeRay 1.5.1 or later, and an RDMA device plugin: put its resource's name in place of rdma/ib.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,7 +9,7 @@ metadata:
 spec:
   entrypoint: >-
     python /app/launch/ray_job.py llama3-8b output=/shared/runs/llama3-8b
-    parallel.teachers=4 parallel.students=12 parallel.sequence=4 --device gpu --wait 900
+    parallel.teachers=0 parallel.students=16 --device gpu --cpus 8 --wait 900
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
@@ -21,7 +22,7 @@ spec:
           securityContext: &security {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
           containers:
             - name: head
-              image: &image linearard:0.1.0
+              image: &image linearard:0.2.0
               env: &env
                 - {name: HF_HOME, value: /shared/huggingface}
                 - name: HF_TOKEN
@@ -46,7 +47,9 @@ spec:
               - name: worker
                 image: *image
                 env: *env
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}
                 resources:
-                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8", rdma/ib: "1"}
                 volumeMounts: *mounts
             volumes: *volumes
