@@ -63,6 +63,7 @@ class Bucket:
         """False if the object has gone."""
         with self._reading(), contextlib.suppress(FileNotFoundError):
             self._files.get_file(f"{self._root}/{name}", str(path), callback=_counting(phase))
+            os.utime(path, (time.time(), self._files.modified(f"{self._root}/{name}").timestamp()))
             return True
         return False
 

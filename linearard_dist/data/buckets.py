@@ -30,6 +30,7 @@ def stand_in(source: str) -> str:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             os.truncate(path, size)  # takes no room
+            os.utime(path, (0, 0))  # and is no newer than any run
     return str(mirror.folder.joinpath(*parts))
 
 

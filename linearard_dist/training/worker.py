@@ -71,6 +71,7 @@ class _Worker:
 
     def work(self, held: contextlib.ExitStack) -> RunFolder:
         peers, run = self._peers, open_run(self._recipe.output, "job")
+        self._failure.witnesses.append(lambda _: run.let_go())
         seats, hardware = groups.meet(peers)
         check_placement(self._recipe, peers, seats)
         recipe = self._settled(run, hardware)
@@ -121,15 +122,11 @@ class _Worker:
         for warning in describe.warnings(plan):
             log.warning("%s", warning)
         held.enter_context(run.leased(self._peers.launch.lineage))
-        self._failure.witnesses.append(lambda _: run.let_go())
         startup.claim(plan, self._recipe, run, held)
         with atomic.writing(run.log):
             run_log.open(run.log)
         self._status = Reporter(run)
-        self._failure.witnesses[:0] = [
-            self._status.end,
-            run_log.end,
-        ]
+        self._failure.witnesses[:0] = [self._status.end, run_log.end]  # before the run is let go
         return startup.find_start(plan, run, roster)
 
     def _play_role(self, plan: Plan, run: RunFolder, done: int, assessment: Assessment) -> None:

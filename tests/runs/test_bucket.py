@@ -97,11 +97,11 @@ def test_a_run_is_watched_judged_exported_and_continued_there(assets, s3, bucket
 
 def test_an_automatic_recipe_keeps_the_teachers_text_there_and_resumes_elsewhere(assets, s3, bucket):
     def extend():
-        overrides = ["eval.enabled=false", "checkpoint={every: 2, keep: 9}", "precision=fp32"]
-        run = ld.extend(assets.model("roomy"), *overrides, to=512, data=assets.text, tokens=3000, output=url)
-        return safetensors.torch.load_file(run.model / "model.safetensors")
+        process.call("tests.support.hindered:with_few_packages", recipe)
+        return safetensors.torch.load_file(ld.Run(url).model / "model.safetensors")
 
-    url = f"{bucket}/run"
+    url, automatic = f"{bucket}/run", {"rope": {"target_length": 512}, "stages": "auto", "auto": {"tokens": 2048}}
+    recipe = assets.recipe(url, "checkpoint={every: 2, keep: 9}", model="roomy", **automatic)
     expected = extend()
     assert f"{url}/sampled/auto-text-" in s3.files.cat(f"{url}/recipe.yaml").decode()
     s3.files.rm([f"{url}/model", *sorted(s3.files.ls(f"{url}/checkpoints"))[1:]], recursive=True)

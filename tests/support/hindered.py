@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from linearard_dist import storage
+from linearard_dist.data import sources
 from linearard_dist.launchers.supervisor import supervise
 from linearard_dist.runs import checkpoints
 from linearard_dist.training.engine import Engine
@@ -31,6 +32,12 @@ def with_a_slow_disk(recipe, seconds, file_bytes, journal):
 
 def with_little_patience(recipe):
     storage.PAUSES = (0, 0)
+    supervise(recipe)
+
+
+def with_few_packages(recipe):
+    """The automatic recipe spends most of a tiny job on reading their source."""
+    sources.PACKAGES = ("filelock",)
     supervise(recipe)
 
 

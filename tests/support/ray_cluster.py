@@ -39,6 +39,7 @@ class Cluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a node that is given no address takes loopback
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self._dashboard}",
             "RAY_JOB_STOP_WAIT_TIME_S": "120",
+            "RAY_worker_niceness": "0",  # or any other test starves them
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONUNBUFFERED": "1",
