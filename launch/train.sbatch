@@ -17,7 +17,7 @@ srun --wait=120 --cpu-bind=none python launch/train.py "$recipe" "output=$output
 status=$?
 
 # --signal reaches only the ranks. scancel ends this script too, so a cancelled job never gets here.
-if [ $status != 0 ] && linearard status "$output" --json | grep -q '"state": "stopped"'; then
+if [ $status = 1 ] && linearard status "$output" --json | grep -q '"state": "stopped"'; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status
