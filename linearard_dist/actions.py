@@ -38,7 +38,8 @@ def plan(asked: Recipe, gpus: int | None, per_node: int, gpu_gib: float) -> dict
     hardware = Hardware.booked(size, gpus or size, per_node, gpu_gib)
     recipe, pending = foresee(asked, hardware)
     found = make_plan(recipe, size, hardware)
-    check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), found.spec.vocab_size)
+    if not hub.is_config_alone(recipe.model):  # which is enough to book hardware with, and has no tokenizer
+        check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), found.spec.vocab_size)
     if recipe.eval.qa:
         read_questions(recipe.eval.qa)
     if gpus:

@@ -97,3 +97,8 @@ def test_a_target_length_serves_written_stages_too(assets, tmp_path):
     recipe = assets.tree(tmp_path, rope={"target_length": 128})
     assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 8
     assert ld.train(recipe | {"stages": recipe["stages"] * 2}).status["step"] == 6
+
+
+def test_a_config_alone_is_enough_to_plan_with(assets, tmp_path):
+    shape = jobs.ROOT / "benchmarks/shapes/llama3-8b"
+    assert ld.plan(assets.tree(tmp_path, model=shape, rope={"target_length": "32k"}, stages="auto"), gpus=8)["fits"]

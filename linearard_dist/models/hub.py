@@ -159,6 +159,10 @@ def load_model(
     return loaded
 
 
+def is_config_alone(model: str) -> bool:
+    return [path.name for path in Path(model).glob("*")] == ["config.json"]
+
+
 def weight_files(model: str) -> list[Path]:
     """A Hub model's are downloaded."""
     for pattern in _WEIGHT_FILES:

@@ -149,15 +149,21 @@ class RunFolder:
                 raise InputError(
                     f"output: {self.address(taken)} exists and is not part of a run: choose another folder"
                 )
-        elif self.has_progress() and (changes := identity.changes(self._begun_as(recipe), recipe)):
+        elif self.has_progress() and (changes := self._changes_in(recipe)):
             raise InputError(
                 f"output: {self.location} holds a run of another recipe ({'; '.join(changes[:3])}). "
                 "Choose another output, or undo the change to resume. To train on, append a stage"
             )
 
-    def _begun_as(self, recipe: Recipe) -> Recipe:
+    def _changes_in(self, recipe: Recipe) -> list[str]:
         """An open recipe is compared with the one that the run was settled from."""
-        return load_recipe(self.request) if recipe.is_open and self.request.exists() else self.read_recipe()
+        kept = self.read_recipe()
+        changes = identity.changes(
+            load_recipe(self.request) if recipe.is_open and self.request.exists() else kept, recipe
+        )
+        if changes or identity.continues(kept if recipe.is_open else recipe, self.fingerprint("recipe").value):
+            return changes
+        return [f"its {self.recipe.name} has been edited"]
 
     def create(self) -> None:
         try:

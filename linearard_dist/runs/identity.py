@@ -30,13 +30,22 @@ def fingerprint(recipe: Recipe) -> str:
     return digest(_keys(recipe))
 
 
+def continues(recipe: Recipe, taken: str) -> bool:
+    """Whether it is the recipe with that fingerprint, or that one with further stages."""
+    return any(fingerprint(_first(recipe, count + 1)) == taken for count in range(len(recipe.stages)))
+
+
+def _first(recipe: Recipe, stages: int) -> Recipe:
+    return recipe.model_copy(update={"stages": recipe.stages[:stages]})
+
+
 def changes(begun: Recipe, recipe: Recipe) -> list[str]:
     """How `recipe` differs from the one that a run began with. Stages that it appends are no difference."""
     if bool(recipe.stages) != bool(begun.stages):
         return ["only one of the two has automatic stages"]
     if len(recipe.stages) < len(begun.stages):
         return [f"it has {len(begun.stages)} stages, now {len(recipe.stages)}"]
-    before, now = _keys(begun), _keys(recipe.model_copy(update={"stages": recipe.stages[: len(begun.stages)]}))
+    before, now = _keys(begun), _keys(_first(recipe, len(begun.stages)))
     return [
         f"{key} was {before.get(key, 'the default')}, now {now.get(key, 'the default')}"
         for key in sorted(before.keys() | now.keys())

@@ -42,10 +42,8 @@ def foresee(recipe: Recipe, hardware: Hardware) -> tuple[Recipe, list[str]]:
     if recipe.stages:
         return scaled, []
     spec, tokenizer = read_spec(scaled), hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
-    if tokenizer is None:
-        raise InputError(f"model: {recipe.model} has no tokenizer, which the automatic recipe needs: write the stages")
     can_write = spec.parameters * (2 if hardware.bf16 else 4) <= WEIGHT_SHARE * hardware.gib * GIB
-    pending = [name for name in SAMPLED if can_write and (name != CHAT or tokenizer.chat_template)]
+    pending = [name for name in SAMPLED if can_write and (name != CHAT or (tokenizer and tokenizer.chat_template))]
     findings = Findings(TYPICAL_RMS, _chats(recipe), dict.fromkeys(pending, BUILT_IN_TEXT))
     return automatic_recipe(scaled, spec, findings), pending
 
@@ -57,6 +55,8 @@ def settle(recipe: Recipe, device: torch.device, hardware: Hardware, size: int) 
         run.check_recipe(recipe)
         return foreseen
     plan, tokenizer = make_plan(foreseen, size, hardware), hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
+    if tokenizer is None:
+        raise InputError(f"model: {recipe.model} has no tokenizer, which the automatic recipe needs: write the stages")
     check_data(foreseen, tokenizer, plan.spec.vocab_size)
     run.check_recipe(recipe)
     length, amounts = foreseen.stages[0].seq_len, {n: automatic.drawn_tokens(foreseen, n) // PASSES for n in pending}

@@ -4,15 +4,17 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import yaml
 
 import linearard_dist as ld
 from linearard_dist import hashing
 from linearard_dist.models.fingerprint import fingerprint
-from linearard_dist.runs import checkpoints, stamp
+from linearard_dist.runs import atomic, checkpoints, stamp
 from linearard_dist.runs.folder import RunFolder
 from tests.support import jobs
 
@@ -156,3 +158,17 @@ def test_appended_stages_go_on_from_the_finished_model(assets, reference, finish
     assert stamp.read(run.model).step == 9
     with pytest.raises(ld.InputError, match="it has 2 stages, now 1"):
         ld.train(assets.tree(finished.path, **SETTINGS))
+
+
+def test_the_runs_own_recipe_takes_a_further_stage_but_no_other_edit(finished):
+    tree = yaml.safe_load(finished.recipe.read_text()) | {"output": str(finished.path)}
+    finished.recipe.write_text(yaml.safe_dump(tree | {"stages": [STAGE | {"lr": 5e-3}, STAGE]}))
+    with pytest.raises(ld.InputError, match=r"its recipe\.yaml has been edited"):
+        ld.train(finished.recipe)
+    finished.recipe.write_text(yaml.safe_dump(tree | {"stages": [STAGE, STAGE]}))
+    assert ld.train(finished.recipe).status["step"] == 12
+
+
+def test_a_place_that_cannot_be_written_is_named():
+    with pytest.raises(ld.JobError, match=r"cannot write /proc/self/eval\.json: \w+"):  # not even by root
+        atomic.write_text(Path("/proc/self/eval.json"), "{}")
