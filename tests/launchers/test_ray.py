@@ -73,7 +73,7 @@ def test_nodes_that_share_only_a_bucket_outlive_a_student_a_teacher_and_a_node(
     faults = {8: lambda: kill(1), 16: lambda: kill(2), 24: replace_node}
 
     def strike(method, path):
-        """In the middle of a checkpoint, whose upload is then lost."""
+        """In the middle of a checkpoint, before its manifest has arrived."""
         if step := next((step for step in faults if method == "PUT" and f"step-{step:06d}/manifest" in path), None):
             faults.pop(step)()
         return bool(step)

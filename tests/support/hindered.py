@@ -36,8 +36,9 @@ def with_little_patience(recipe):
 
 
 def with_few_packages(recipe):
-    """The automatic recipe spends most of a tiny job on reading their source."""
+    """The automatic recipe spends much of a tiny job on reading their source."""
     sources.PACKAGES = ("filelock",)
+    torch.set_num_threads(1)  # on a busy machine, two make the teacher write slowly
     supervise(recipe)
 
 
