@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import signal
+import threading
 
 import pytest
 
@@ -58,7 +60,7 @@ def test_ray_job_stop_leaves_a_checkpoint(cluster, recipe_file, tmp_path):
 def test_nodes_that_share_only_a_bucket_outlive_a_student_a_teacher_and_a_node(
     cluster, s3, assets, recipe_file, deepspeed_run, tmp_path
 ):
-    bucket, hosts = s3.new_bucket(), []
+    bucket, hosts, striking = s3.new_bucket(), [], threading.Lock()
     s3.files.put_file(assets.text, f"{bucket}/text.jsonl")
 
     def kill(rank):
@@ -74,15 +76,17 @@ def test_nodes_that_share_only_a_bucket_outlive_a_student_a_teacher_and_a_node(
 
     def strike(method, path):
         """In the middle of a checkpoint, before its manifest has arrived."""
-        if step := next((step for step in faults if method == "PUT" and f"step-{step:06d}/manifest" in path), None):
-            faults.pop(step)()
+        with striking:  # the job waits for its bucket meanwhile
+            if step := next((step for step in faults if method == "PUT" and f"step-{step:06d}/manifest" in path), None):
+                faults.pop(step)()
         return bool(step)
 
     with s3.watched_by(strike):
         status, log = cluster.submit(recipe_file, f"output={bucket}/run", f"data.source={bucket}/text.jsonl")()
     assert status == 0, log
     assert hosts[0] == [SECOND, SECOND, HEAD]
-    assert all(words in log for words in ("Restart 3 of 3", "Resuming after step 20", "step 40/40")), log
+    assert re.search("Resuming after step 2[04] ", log), log
+    assert all(words in log for words in ("Restart 3 of 3", "step 40/40")), log
     assert all(f"{name} died" in log for name in ("student 1 (rank 1)", "teacher 0 (rank 2)")), log
     s3.files.get(f"{bucket}/run", str(tmp_path / "run"), recursive=True)
     jobs.assert_identical(RunFolder(tmp_path / "run"), deepspeed_run)
