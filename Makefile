@@ -8,8 +8,9 @@ demo: install
 	$(BIN)/linearard extend HuggingFaceTB/SmolLM2-135M --to 512 --tokens 12k --output runs/extend-demo \
 		rope.native_length=256 eval.untrained=false eval.needles=5
 
+# One thread each: where processes outnumber the cores, threads spend their time waiting for each other.
 test: install-dev
-	$(BIN)/pytest -n 2 --dist loadgroup --durations 5
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --durations 5
 
 lint: install-dev
 	$(BIN)/ruff check .
