@@ -210,6 +210,7 @@ def test_names_stay_text_in_the_card(released, tmp_path, name):
     run = released()
     shutil.copy("text.jsonl", f"{name}.jsonl")
     found, recipe = evaluate(run, "untrained=false", data=[f"{name}.jsonl"]), run.read_recipe()
+    found["gates"][0]["corpus"] = f"{name}.jsonl"  # a recipe may call a corpus anything
     write_card(tmp_path, recipe.model_copy(update={"model": name}), read_spec(recipe), 16, found)
     _, header, body = (tmp_path / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(header).keys() == {"library_name", "tags"}
