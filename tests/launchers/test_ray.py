@@ -76,8 +76,10 @@ def test_nodes_that_share_only_a_bucket_outlive_a_student_a_teacher_and_a_node(
 
     def strike(method, path):
         """In the middle of a checkpoint, before its manifest has arrived."""
-        with striking:  # the job waits for its bucket meanwhile
-            if step := next((step for step in faults if method == "PUT" and f"step-{step:06d}/manifest" in path), None):
+        if method != "PUT":  # a fault reads the bucket itself
+            return False
+        with striking:  # the job's writes wait meanwhile
+            if step := next((step for step in faults if f"step-{step:06d}/manifest" in path), None):
                 faults.pop(step)()
         return bool(step)
 
