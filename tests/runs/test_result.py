@@ -108,11 +108,12 @@ def test_weights_that_are_not_finite_fail_the_job(assets, tmp_path):
     assert checkpoints.saved(RunFolder(tmp_path)) == []
 
 
-def test_a_base_with_a_weight_that_is_not_finite_is_not_exported(assets, base, tmp_path):
+def test_a_base_with_a_weight_that_is_not_finite_is_not_exported(assets, tmp_path):
+    base = shutil.copytree(assets.model("qwen3"), tmp_path / "base")
     tensors = safetensors.torch.load(weights_of(base))
-    tensors["model.norm.weight"][0] = torch.inf  # the relation loss ends before it
+    tensors["model.embed_tokens.weight"][9] = torch.inf  # a token that training never meets
     safetensors.torch.save_file(tensors, base / "model.safetensors")
-    with pytest.raises(ld.JobError, match=r"model\.norm\.weight is not finite"):
+    with pytest.raises(ld.JobError, match=r"model\.embed_tokens\.weight is not finite"):
         jobs.train(assets.recipe(tmp_path / "run", model=base))
     assert not RunFolder(tmp_path / "run").model.exists()
 
