@@ -5,6 +5,7 @@ import json
 
 from linearard_dist.config.reader import dump_recipe, validate
 from linearard_dist.config.schema import Recipe
+from linearard_dist.runs import identity
 from linearard_dist.runs.folder import FORMAT, RunFolder
 from linearard_dist.runs.text import load_sampler, settle_text
 from tests.support import tiny
@@ -57,7 +58,8 @@ def start(recipe, tokenizer=None, held_out=0, vocab=VOCAB, crash=False):
     run = RunFolder(recipe.output)
     text = settle_text(run, recipe, tokenizer, vocab, held_out)
     run.path.mkdir(parents=True, exist_ok=True)
-    (run.path / "run.json").write_text(json.dumps({"format": FORMAT, "fingerprints": {"data": text.fingerprint}}))
+    fingerprints = {"recipe": identity.fingerprint(recipe), "data": text.fingerprint}
+    (run.path / "run.json").write_text(json.dumps({"format": FORMAT, "fingerprints": fingerprints}))
     (run.path / "recipe.yaml").write_text(dump_recipe(recipe))
     if not crash:
         text.save(run)
