@@ -62,7 +62,7 @@ def time_student(plan: Plan) -> dict[str, Any]:
         "tokens_per_s": round(statistics.median(row["tokens_per_s"] for row in rows)),
         "peak_gib": round(max(row["peak_gib"] for row in rows), 1),
         "planned_gib": round(plan.parts[0].student_bytes / GIB, 1),
-        "recomputed_layers": plan.parts[0].recompute,
+        "recomputed_layers": plan.parts[0].recompute.layers,
     }
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from linearard_dist.errors import InputError
 from linearard_dist.models.positions import Positions
-from linearard_dist.models.recompute import recomputed
+from linearard_dist.models.recompute import Context, Recompute, recomputed
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.models.takeover import AROUND_LAYER, ATTENTION, Forward, call_with
 from linearard_dist.ops.attention import causal_attention, grouped_attention, packed_attention, within_documents
@@ -37,14 +37,14 @@ class Decoder:
     group: Any = None  # the sequence-parallel process group
 
     def __call__(
-        self, tokens: Tensor, positions: Positions, taps: Collection[Tap], shard: Shard, recompute: int = 0
+        self,
+        tokens: Tensor,
+        positions: Positions,
+        taps: Collection[Tap],
+        shard: Shard,
+        recompute: Recompute | None = None,
     ) -> dict[Tap, Tensor]:
-        """This rank's part of each tap.
-
-        Args:
-            tokens: whole sequences, [batch, T].
-            recompute: how many layers, from the first, keep only their input for the backward pass.
-        """
+        """This rank's part of each tap. `tokens` are whole sequences, [batch, T]."""
         last, final = max(tap.layer for tap in taps), Tap("hidden", self.spec.layers - 1)
         found: dict[Tap, Tensor] = {}
 
@@ -52,7 +52,10 @@ class Decoder:
             kinds = {tap.kind for tap in taps if tap.layer == index}
             whole = index < last or "hidden" in kinds
             run = functools.partial(self._layer, index, forward, positions, shard, kinds, whole)
-            out = recomputed(run, hidden) if index < recompute else run(hidden)
+            if recompute and index < recompute.layers:
+                out = recomputed(run, hidden, recompute, whole)
+            else:
+                out = run(hidden, contextlib.nullcontext())
             found.update({Tap(kind, index): out[kind] for kind in kinds})
             if index == last and final not in taps:
                 raise _AllTapped
@@ -66,7 +69,15 @@ class Decoder:
         return self.model.base_model(tokens, use_cache=False)[0]
 
     def _layer(
-        self, index: int, forward: Forward, positions: Positions, shard: Shard, kinds: set[str], whole: bool, x: Tensor
+        self,
+        index: int,
+        forward: Forward,
+        positions: Positions,
+        shard: Shard,
+        kinds: set[str],
+        whole: bool,
+        x: Tensor,
+        around_kernels: Context,
     ) -> dict[str, Tensor]:
         spec, out = self.spec, {}
         window, turning = spec.windows[index], positions.of(spec.rotations[index])
@@ -96,7 +107,9 @@ class Decoder:
             if not math.isclose(gain, 1):
                 queries = [x * gain for x in queries]
             attend = functools.partial(self._attend, positions, window, options.get("softcap"))
-            return gather_heads(_by_segment(attend, queries, keys, shard), shard, self.group)
+            with around_kernels:
+                attended = _by_segment(attend, queries, keys, shard)
+            return gather_heads(attended, shard, self.group)
 
         try:
             hidden = call_with(ATTENTION, attention, forward, x)

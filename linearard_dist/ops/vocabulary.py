@@ -35,6 +35,37 @@ def tile_rows(vocab_size: int, device_type: str) -> int:
     return max(8, TILE_ELEMENTS[device_type] // vocab_size // 8 * 8)
 
 
+def plain_losses(
+    student: Tensor,
+    teacher: Tensor | None,
+    ids: Tensor | None,
+    counts: Tensor | None,
+    taught: Tensor | None,
+    lm: float,
+    logit: float,
+) -> tuple[Tensor, Tensor]:
+    """For logits of [tokens, vocabulary]: the summed cross-entropy and KL, [2], and their weighted gradient."""
+    sums, log_p = student.new_zeros(2, dtype=torch.float32), student.log_softmax(-1, dtype=torch.float32)
+    pull: Tensor | float = 0.0  # the total weight of each row's targets
+    if ids is not None and counts is not None:
+        sums[0] = -(log_p.gather(1, ids[:, None]) * counts[:, None]).sum()
+        pull = lm * counts[:, None]
+    if teacher is not None:
+        target = teacher.log_softmax(-1, dtype=torch.float32)
+        log_ratio = target - log_p
+        target.exp_()
+        if taught is not None:
+            target.mul_(taught[:, None])
+        sums[1] = log_ratio.mul_(target).sum()
+        pull = pull + logit * (1 if taught is None else taught[:, None])
+    grad = log_p.exp_().mul_(pull)
+    if ids is not None and counts is not None:
+        grad.scatter_add_(1, ids[:, None], -lm * counts[:, None])
+    if teacher is not None:
+        grad.sub_(target, alpha=logit)
+    return sums, grad.to(student.dtype)
+
+
 class _TiledLoss(torch.autograd.Function):
     """Takes the gradient while a tile's logits are at hand, so the backward pass needs neither them nor the weight."""
 
@@ -50,36 +81,26 @@ class _TiledLoss(torch.autograd.Function):
         taught: Tensor | None,
         finish: Logits,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        entropy, divergence = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
-        d_hidden = torch.empty_like(hidden)
+        if hidden.is_cuda:
+            from linearard_dist.kernels.vocabulary import losses
+        else:
+            losses = plain_losses
+        sums, d_hidden = hidden.new_zeros(2, dtype=torch.float32), torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         step = tile_rows(len(weight), hidden.device.type)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
             logits = finish(hidden[rows] @ weight.T)
-            log_p = logits.log_softmax(-1, dtype=torch.float32)
-            pull: Tensor | float = 0.0  # the total weight of each row's targets
-            if labels is not None:
-                ids, counts = labels[0][rows, None], labels[1][rows, None]
-                entropy -= (log_p.gather(1, ids) * counts).sum()
-                pull = lm * counts
-            if teacher is not None:
-                target = finish(teacher[0][rows] @ teacher[1].T).log_softmax(-1, dtype=torch.float32)
-                log_ratio = target - log_p
-                target.exp_()
-                if taught is not None:
-                    target.mul_(taught[rows, None])
-                divergence += log_ratio.mul_(target).sum()
-                pull = pull + logit * (1 if taught is None else taught[rows, None])
-            grad = log_p.exp_().mul_(pull)
-            if labels is not None:
-                grad.scatter_add_(1, ids, -lm * counts)
-            if teacher is not None:
-                grad.sub_(target, alpha=logit)
-            grad = finish.backward(grad, logits).to(hidden.dtype)
+            target = None if teacher is None else finish(teacher[0][rows] @ teacher[1].T)
+            ids, counts, asked = (x if x is None else x[rows].contiguous() for x in (*(labels or (None, None)), taught))
+            found, grad = losses(logits, target, ids, counts, asked, lm, logit)
+            sums += found
+            grad = finish.backward(grad, logits)
             d_hidden[rows] = grad @ weight
             if d_weight is not None:
                 d_weight += grad.T @ hidden[rows]
+            del logits, target, grad
+        entropy, divergence = (value.clone() for value in sums)
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.mark_non_differentiable(entropy, divergence)
         return lm * entropy + logit * divergence, entropy, divergence

@@ -124,9 +124,11 @@ def _part(plan: Plan, planned: PartPlan) -> list[str]:
     bridge = part.batch * planned.message_bytes if plan.layout.teachers else 0
     peaks = f"student {size(planned.student_bytes)}"
     peaks += f", teacher {size(planned.teacher_bytes)}" if planned.teacher_bytes else ""
+    how = planned.recompute
+    saving = " but for attention" * how.keep_attention + " from inputs in host memory" * how.offload
     return [
         f"  {part.batch} × {part.seq_len:,} tokens: {', '.join([terms, *notes])}",
-        f"    micro-batch {planned.micro_batch}, {planned.recompute} of {plan.spec.layers} layers recomputed, "
+        f"    micro-batch {planned.micro_batch}, {how.layers} of {plan.spec.layers} layers recomputed{saving}, "
         f"bridge {size(bridge)} a step",
         f"    estimated peak memory: {peaks}",
     ]

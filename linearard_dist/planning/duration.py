@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from linearard_dist.config.schema import Part
 from linearard_dist.losses import Objective
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.parallel.layout import Layout
 
@@ -22,7 +23,7 @@ class Work(NamedTuple):
     student: float
 
     @classmethod
-    def of(cls, spec: ModelSpec, part: Part, objective: Objective, recompute: int, trained: int) -> "Work":
+    def of(cls, spec: ModelSpec, part: Part, objective: Objective, recompute: Recompute, trained: int) -> "Work":
         linear = 2 * part.seq_len * spec.active_parameters
         square = part.seq_len**2 * spec.head_dim  # one triangular product of one head
         attention = 2 * square * spec.heads * spec.layers
@@ -30,7 +31,8 @@ class Work(NamedTuple):
             8 * square * {"q": spec.heads, "hidden": 0}.get(t.kind, spec.kv_heads) for t in objective.student_taps
         )
         backward = linear + min(2 * part.seq_len * trained, linear) + 2.5 * attention
-        student = (linear + attention) * (1 + recompute / spec.layers) + backward + relations
+        again = (linear + (0 if recompute.keep_attention else attention)) * recompute.layers / spec.layers
+        student = linear + attention + again + backward + relations
         return cls(part.batch, linear + attention if objective.teacher_taps else 0, student)
 
 

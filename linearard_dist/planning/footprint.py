@@ -22,15 +22,19 @@ def checkpoint_bytes(memory: MemoryModel) -> int:
     return CHECKPOINT_BYTES * trainable_parameters(memory.spec, memory.tune)
 
 
-def host_bytes(recipe: Recipe, memory: MemoryModel, ranks: int) -> float:
-    """On a node of `ranks`: what ZeRO-3 offloads and the files being written, or else the model being exported."""
+def host_bytes(recipe: Recipe, memory: MemoryModel, ranks: int, inputs: int) -> float:
+    """On a node of `ranks`: what ZeRO-3 offloads and the files being written, or else the model being exported.
+
+    `inputs` are the layer inputs that each student offloads. Their memory stays pinned until the process ends.
+    """
     spec, students = memory.spec, memory.layout.students
     trained, model = trainable_parameters(spec, memory.tune), spec.parameters * memory.itemsize
     offloaded = 20 * trained if offload_device(memory.zero, "optimizer") else 0  # with two buffers of gradients
     offloaded += model if offload_device(memory.zero, "param") else 0
     writing = 3 * min(checkpoint_bytes(memory), students * FILE_BYTES)
     training = (offloaded + writing) * min(ranks / students, 1)
-    return TOKEN_BYTES * recipe.tokens + (training + model if recipe.eval.every else max(training, model))
+    held = TOKEN_BYTES * recipe.tokens + inputs * min(ranks, students)
+    return held + (training + model if recipe.eval.every else max(training, model))
 
 
 def disk_bytes(recipe: Recipe, memory: MemoryModel) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from linearard_dist.config.schema import Part, Tune
 from linearard_dist.losses import Objective
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.ops.vocabulary import tile_rows
 from linearard_dist.parallel.layout import Layout
@@ -44,11 +45,16 @@ class MemoryModel:
         messages = (queue + 3) * self.tap_bytes(objective.teacher_taps, whole)  # queued, in flight, computed, packed
         return self.spec.parameters * self.itemsize + messages + self._working_set(part.seq_len, 1)
 
-    def student(self, part: Part, objective: Objective, micro_batch: int, recompute: int) -> float:
+    def student(self, part: Part, objective: Objective, micro_batch: int, recompute: Recompute) -> float:
         zero = self.zero["zero_optimization"]
         trained = trainable_parameters(self.spec, self.tune) / self.layout.students
         update = 0 if offload_device(self.zero, "optimizer") else 6 * min(trained, zero.get("sub_group_size", 1e9))
         return self._weights() + max(update, self._activations(part, objective, micro_batch, recompute))
+
+    def offloaded(self, part: Part, micro_batch: int, recompute: Recompute) -> int:
+        """A student's layer inputs in pinned host memory, which PyTorch hands out in powers of two."""
+        each = micro_batch * math.ceil(part.seq_len / self.layout.sequence) * self.spec.width * self.itemsize
+        return recompute.layers * 2 ** (each - 1).bit_length() if recompute.offload else 0
 
     def _weights(self) -> float:
         zero, students = self.zero["zero_optimization"], self.layout.students
@@ -69,7 +75,7 @@ class MemoryModel:
         inner = (spec.anatomy.inner_tensors + 1) * spec.anatomy.inner
         return copies * tokens * (attention + inner + spec.anatomy.outer_tensors * spec.width) * self.itemsize
 
-    def _activations(self, part: Part, objective: Objective, micro_batch: int, recompute: int) -> float:
+    def _activations(self, part: Part, objective: Objective, micro_batch: int, recompute: Recompute) -> float:
         spec, tune = self.spec, self.tune
         shard = Shard(part.seq_len, spec.heads, spec.kv_heads, 0, self.layout.sequence)
         tokens, inner = micro_batch * size_of(shard.tokens), spec.anatomy.inner
@@ -83,15 +89,18 @@ class MemoryModel:
         experts = 0 if self.resident else spec.anatomy.expert_parameters  # autograd holds on to them once gathered
         layer = (tokens * per_token + attention + experts) * self.itemsize
         depth = 1 + max(tap.layer for tap in objective.student_taps)
-        recompute = min(recompute, depth)
+        redone = min(recompute.layers, depth)
         unrun = 0 if Tap("hidden", depth - 1) in objective.student_taps else 0.7  # of a layer that stops at Q/K/V
-        kept = max(depth - recompute - unrun, 1) * layer + recompute * tokens * spec.width * self.itemsize
+        inputs = (1 if recompute.offload else redone) * tokens * spec.width
+        outputs = (
+            recompute.keep_attention * redone * size_of(shard.queries) * spec.head_dim * part.seq_len * micro_batch
+        )
+        kept = max(depth - redone - unrun, 1) * layer + (inputs + outputs) * self.itemsize
         taps = micro_batch * self.tap_bytes(objective.teacher_taps + objective.student_taps, shard)
         vocabulary = 0.0
         if part.loss.lm or part.loss.logit:
             tile = min(tokens, tile_rows(spec.vocab_size, "cuda")) * spec.vocab_size
-            vocabulary = (
-                tile * (20 if part.loss.logit else 12) + (tune.method == "full") * 8 * spec.vocab_size * spec.width
-            )
+            copies = 2 + bool(part.loss.logit) + 2 * bool(spec.logits.cap)
+            vocabulary = tile * copies * self.itemsize + (tune.method == "full") * 8 * spec.vocab_size * spec.width
         cosines = 8 * tokens * spec.width * sum(tap.kind == "hidden" for tap in objective.student_taps)
         return kept + taps + (cosines if part.loss.hidden else 0) + max(vocabulary, self._working_set(tokens, 0.7))

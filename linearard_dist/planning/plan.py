@@ -1,10 +1,9 @@
 """A recipe made concrete for a model and a set of devices. Every launcher builds one, so all run the same checks."""
 
-import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -12,6 +11,7 @@ from linearard_dist.config.schema import Part, Recipe
 from linearard_dist.data.tokens import check_sources
 from linearard_dist.errors import InputError
 from linearard_dist.losses import Objective
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.rope import Grouping, choose_grouping
 from linearard_dist.models.spec import ModelSpec, read_spec
 from linearard_dist.parallel.hardware import GIB, Hardware
@@ -34,7 +34,7 @@ class PartPlan:
     objectives: dict[bool, Objective]  # by whether the batch skips positions
     grouping: Grouping | None
     micro_batch: int
-    recompute: int
+    recompute: Recompute
     student_bytes: float
     teacher_bytes: float
     message_bytes: int  # the teacher's tensors for one sequence
@@ -83,7 +83,8 @@ class Plan:
 
     @property
     def host_bytes(self) -> float:
-        return footprint.host_bytes(self.recipe, self.memory, self.node_ranks)
+        inputs = sum({self.memory.offloaded(part.part, part.micro_batch, part.recompute) for part in self.parts})
+        return footprint.host_bytes(self.recipe, self.memory, self.node_ranks, inputs)
 
     @property
     def training_fits(self) -> bool:
@@ -142,10 +143,12 @@ def choose_plan(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) 
     return replace(plans[0], runner_up=next(served, None))
 
 
-def _merit(plan: Plan) -> tuple[float, bool, float]:
-    """Less is better: first the memory that is lacking, then a sequence group across nodes, then the time."""
-    lacking = max(plan.student_bytes - plan.budget, plan.teacher_bytes - plan.budget, 0)
-    return lacking, plan.crosses_nodes, plan.seconds / (1 + TEACHER_PREMIUM * bool(plan.teacher_bytes))
+def _merit(plan: Plan) -> tuple[float, bool, bool, float]:
+    """Less is better: the memory that is lacking, then a sequence group across nodes, offloading, and the time."""
+    offloads = any(part.recompute.offload for part in plan.parts)
+    on_host = plan.host_bytes - plan.hardware.host_gib * GIB if offloads else 0
+    lacking = max(plan.student_bytes - plan.budget, plan.teacher_bytes - plan.budget, on_host, 0)
+    return lacking, plan.crosses_nodes, offloads, plan.seconds / (1 + TEACHER_PREMIUM * bool(plan.teacher_bytes))
 
 
 def _open_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) -> Iterator[Plan]:
@@ -171,7 +174,10 @@ def _open_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) 
         resident = resident and recipe.tune.method != "full"
         zero, local_teacher = adapted(given, layout.students, resident), needs_teacher and not layout.teachers
         memory = MemoryModel(spec, recipe.tune, layout, zero, dtype.itemsize, resident, local_teacher)
-        stages = [[_fit_part(recipe, memory, budget, *entry) for entry in stage] for stage in checked]
+        stages = [
+            [_fit_part(recipe, memory, budget, hardware.device_type == "cuda", *entry) for entry in stage]
+            for stage in checked
+        ]
         yield Plan(recipe, spec, layout, hardware, dtype, memory, budget, stages)
 
 
@@ -202,31 +208,39 @@ def _check_part(part: Part, spec: ModelSpec, where: str) -> tuple[dict[bool, Obj
     return objectives, grouping
 
 
+def _ways_to_recompute(wanted: str | int, memory: MemoryModel, on_gpu: bool) -> list[Recompute]:
+    """The fastest first."""
+    layers, way = memory.spec.layers, partial(Recompute, resident=memory.resident)
+    if isinstance(wanted, int):
+        return [way(min(wanted, layers))]
+    last = [way(layers), way(layers, offload=True)] if on_gpu else [way(layers)]
+    return last if wanted == "all" else [way(), *(way(n + 1, keep_attention=True) for n in range(layers)), *last]
+
+
 def _fit_part(
     recipe: Recipe,
     memory: MemoryModel,
     budget: float,
+    on_gpu: bool,
     part: Part,
     objectives: dict[bool, Objective],
     grouping: Grouping | None,
 ) -> PartPlan:
     """The least recomputation that fits the budget, and then the largest micro-batch that still does."""
-    layout, layers = memory.layout, memory.spec.layers
+    layout = memory.layout
     objective = next(iter(objectives.values()))  # the one with the most taps
     per_replica = math.ceil(part.batch / layout.replicas)
     micro_batch = min(part.micro_batch or 1, per_replica)
 
-    def fits(micro_batch: int, recompute: int) -> bool:
+    def fits(micro_batch: int, recompute: Recompute) -> bool:
         return memory.student(part, objective, micro_batch, recompute) <= budget
 
-    recompute = recipe.memory.recompute
-    if isinstance(recompute, str):
-        least = bisect.bisect_left(range(layers), True, key=lambda n: fits(micro_batch, n))
-        recompute = least if recompute == "auto" else layers
+    ways = _ways_to_recompute(recipe.memory.recompute, memory, on_gpu)
+    recompute = next((way for way in ways if fits(micro_batch, way)), ways[-1])
     if part.micro_batch is None:
         most = min(per_replica, MICRO_BATCH_TOKENS * layout.sequence // part.seq_len)
         micro_batch = next((n for n in range(most, 1, -1) if fits(n, recompute)), 1)
-    recompute, trained = min(recompute, layers), trainable_parameters(memory.spec, recipe.tune)
+    trained = trainable_parameters(memory.spec, recipe.tune)
     whole = Shard(part.seq_len, memory.spec.heads, memory.spec.kv_heads)
     served = layout.teachers and objective.teacher_taps
     return PartPlan(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from linearard_dist.config.schema import Part, Stage
 from linearard_dist.losses import Objective
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.rope import Grouping
 from linearard_dist.planning.plan import Plan
 
@@ -18,7 +19,7 @@ class Batch:
     objective: Objective
     grouping: Grouping | None
     micro_batch: int
-    recompute: int
+    recompute: Recompute
     samples: range
     first_ticket: int  # how many earlier sequences needed a teacher
     skipped: bool

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from linearard_dist.kernels import elementwise, grouped_attention
+from linearard_dist.kernels import elementwise, grouped_attention, vocabulary
 from linearard_dist.ops import attention
 from linearard_dist.ops.elementwise import Angles, rotate, swiglu
+from linearard_dist.ops.vocabulary import plain_losses
 from tests.support import dense
 
 
@@ -53,3 +54,18 @@ def test_grouped_attention(kernel_device, near, half, monkeypatch):
         dense.relative_error(attention.grouped_attention(q_near, q_far, k_near, k_far, v, near=near), expected)
         < tolerance
     )
+
+
+@pytest.mark.parametrize(("lm", "logit", "some"), [(1, 0, False), (0, 2.0, False), (0.5, 3.0, True)])
+@pytest.mark.parametrize("half", [False, True])
+def test_vocabulary_losses(kernel_device, lm, logit, some, half):
+    torch.manual_seed(0)
+    dtype = (torch.bfloat16 if kernel_device == "cuda" else torch.float16) if half else torch.float32
+    size = 2 * vocabulary.BLOCK + 37
+    student, teacher = (50 + 4 * torch.randn(2, 5, size)).to(dtype)
+    labels = (torch.tensor([0, 7, vocabulary.BLOCK, 5000, size - 1]), torch.rand(5)) if lm else (None, None)
+    tensors = student, teacher if logit else None, *labels, torch.arange(5) != 2 if some else None
+    sums, grad = vocabulary.losses(*(x if x is None else x.to(kernel_device) for x in tensors), lm, logit)
+    expected_sums, expected_grad = plain_losses(*tensors, lm, logit)
+    torch.testing.assert_close(sums.cpu(), expected_sums, rtol=1e-5, atol=0)
+    assert dense.relative_error(grad.cpu(), expected_grad.double()) < (5e-3 if half else 1e-5)

@@ -1,13 +1,18 @@
+import re
+
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from linearard_dist.models import fused, hub
+from linearard_dist.models import fused, hub, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.rope import Grouping
 from linearard_dist.models.spec import read_spec
 from linearard_dist.models.takeover import take_over
+from linearard_dist.ops.documents import Documents
 from linearard_dist.ops.vocabulary import vocabulary_loss
 from linearard_dist.parallel.shard import Shard, Tap
 from tests.support import dense, tiny
@@ -67,13 +72,51 @@ def test_capped_attention_has_the_gradient_of_transformers_under_recomputation(a
     recipe, last = assets.recipe(tmp_path, model="gemma2"), Tap("hidden", 1)
     spec, (_, positions, _, model) = read_spec(recipe), build(recipe)
     reference = eager(recipe, spec.student_config)
-    hidden = Decoder(model, spec, "sdpa")(TOKENS, positions.student(100), [last], Shard(100, 9, 3), 1)[last]
+    hidden = Decoder(model, spec, "sdpa")(TOKENS, positions.student(100), [last], Shard(100, 9, 3), Recompute(1))[last]
     labels = TOKENS.flatten(), torch.ones(200)
     options = {"labels": labels, "teacher": None, "lm": 1, "logit": 0, "finish": spec.logits}
     vocabulary_loss(hidden.flatten(0, 1), model.lm_head.weight, **options)[0].backward()
     torch.nn.functional.cross_entropy(reference(TOKENS).logits.mT, TOKENS, reduction="sum").backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert dense.relative_error(ours.grad, theirs.grad) < 1e-4
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(operator.name())
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("family", "starts"), [("llama", [0]), ("llama", [0, 30]), ("olmo2", [0]), ("mixtral", [0])])
+def test_each_way_to_recompute_gives_the_same_gradient_and_skips_what_it_says(assets, tmp_path, device, family, starts):
+    recipe, device = assets.recipe(tmp_path, model=family), torch.device(device)
+    spec, dtype = read_spec(recipe), torch.bfloat16 if device.type == "cuda" else torch.float32
+    model = hub.load_model(recipe.model, spec.student_config, dtype, device_map=device)
+    take_over(model, spec.anatomy)
+    tuning.unfreeze(model, spec.projections, recipe.tune)
+
+    def backward(how):
+        positions = PositionMaker(spec, device).student(100).within(Documents.of([starts] * 2, 100, device))
+        shard = Shard(100, spec.heads, spec.kv_heads)
+        taps = Decoder(model, spec, "sdpa")(TOKENS.to(device), positions, EVERYTHING, shard, how)
+        loss = sum(tap.float().sin().sum() for tap in taps.values())
+        with Operators() as seen:
+            gradients = torch.autograd.grad(loss, list(tuning.trainable(model).values()))
+        again = [name for name in seen.names if re.search("scaled_dot_product|varlen", name) and "backward" not in name]
+        return torch.cat([gradient.flatten() for gradient in gradients]), len(again), seen.names.count("aten::mm")
+
+    plain, whole, kept, offloaded = map(
+        backward, [None, Recompute(2), Recompute(2, keep_attention=True, resident=True), Recompute(2, offload=True)]
+    )
+    for gradient, _, _ in (whole, kept, offloaded):
+        assert dense.relative_error(gradient, plain[0].double()) < (1e-2 if device.type == "cuda" else 1e-6)
+    assert kept[1] == plain[1] == 0 < whole[1]
+    assert whole[2] - kept[2] == (2 if family == "llama" else 0)  # the others need their MLP's output again
 
 
 def test_a_local_rope_knows_no_gaps(assets, tmp_path):

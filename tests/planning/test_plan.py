@@ -138,11 +138,14 @@ def test_a_proposal_uses_every_gpu_and_fits_or_says_that_it_does_not():
 
 
 def test_recomputation_grows_only_as_memory_shrinks():
-    counts = [
-        make_plan(shaped("paper-llama3-8b", "llama3-8b", f"memory.gib={gib}"), 1, H100).parts[1].recompute
-        for gib in (400, 100, 60, 10)
+    plans = [
+        make_plan(shaped("llama3-8b", "llama3-8b", f"memory.gib={gib}"), 1, H100) for gib in (400, 100, 60, 35, 28)
     ]
-    assert 0 == counts[0] < counts[1] < counts[2] < counts[3] == 32
+    ways = [max(plan.parts, key=lambda planned: planned.part.seq_len).recompute for plan in plans]
+    assert 0 == ways[0].layers < ways[1].layers < ways[2].layers < ways[3].layers == ways[4].layers == 32
+    assert [way.keep_attention for way in ways] == [False, True, True, False, False]
+    assert [way.offload for way in ways] == [False, False, False, False, True]
+    assert plans[4].host_bytes - plans[3].host_bytes == pytest.approx(32 * 32768 * 4096 * 2)
 
 
 def test_the_schedule(assets, tmp_path):
