@@ -4,6 +4,7 @@ The teacher posts a header to the store. The student checks it against its own s
 start the transfer. So no NCCL kernel spins while a peer is busy, and every wait can time out with the peer's name.
 """
 
+import json
 import queue
 import threading
 import time
@@ -55,6 +56,7 @@ class Sender:
                     self._peers.wait(f"take/{sample}/{student}", student, "to take a sequence", consume=True)
                     if payload.numel():
                         transfers.append(self._group.send([payload], student, 0))
+                    self._peers.launch.store.delete_key(f"ready/{sample}/{student}")  # here it holds up no step
                 for transfer in transfers:
                     transfer.wait()
                 if device.type == "cuda":
@@ -93,18 +95,16 @@ class Receiver:
 
     def request(self, wanted: Sequence[tuple[int, Header]], buffer: Tensor) -> Callable[[], None]:
         """Start receiving a row of `buffer` for each (teacher, header). The result waits until all have come."""
-        peers, transfers = self._peers, []
-        for row, (teacher, header) in zip(buffer, wanted, strict=True):
+        peers, transfers, taken = self._peers, [], 0
+        while taken < len(wanted):
             with self.waiting:
-                theirs = peers.wait(f"ready/{header.sample}/{peers.rank}", teacher, "to send a sequence", consume=True)
-            if Header(*theirs) != header:
-                raise JobError(
-                    f"{peers.names[teacher]} and {peers.name} have different tokens for sample {header.sample}: "
-                    "check that all nodes run one version and share the output"
-                )
-            peers.post(f"take/{header.sample}/{peers.rank}")
-            if row.numel():
-                transfers.append(self._group.recv([row], teacher, 0))
+                ready = self._ready(wanted[taken:])
+            keys = [f"take/{header.sample}/{peers.rank}" for _, header in ready]
+            # The answers go first: NCCL's first `recv` from a teacher blocks until that one sends.
+            peers.launch.store.multi_set(keys, [json.dumps(None)] * len(keys))  # type: ignore[attr-defined]
+            rows = zip(buffer[taken:], ready, strict=False)
+            transfers += [self._group.recv([row], teacher, 0) for row, (teacher, _) in rows if row.numel()]
+            taken += len(ready)
 
         def finish() -> None:
             with self.waiting:
@@ -112,3 +112,20 @@ class Receiver:
                     transfer.wait()
 
         return finish
+
+    def _ready(self, wanted: Sequence[tuple[int, Header]]) -> Sequence[tuple[int, Header]]:
+        """All of `wanted` if the teachers are that far ahead, which takes two trips to the store. Otherwise the first,
+        when it comes: a teacher may have no room for the next until that is taken."""
+        peers, store = self._peers, self._peers.launch.store
+        keys = [f"ready/{header.sample}/{peers.rank}" for _, header in wanted]
+        if store.check(keys):
+            posted = [json.loads(value) for value in store.multi_get(keys)]
+        else:
+            posted = [peers.wait(keys[0], wanted[0][0], "to send a sequence")]
+        for (teacher, header), theirs in zip(wanted, posted, strict=False):
+            if Header(*theirs) != header:
+                raise JobError(
+                    f"{peers.names[teacher]} and {peers.name} have different tokens for sample {header.sample}: "
+                    "check that all nodes run one version and share the output"
+                )
+        return wanted[: len(posted)]

@@ -1,0 +1,167 @@
+"""Time a step with teacher ranks against the slower role alone, with sleeps for the two roles' arithmetic.
+
+The plan, its queue, the schedule and both ends of the bridge are real. The baseline is a fixed queue of 2. Ranks talk
+over gloo, or over NCCL if there is a GPU, which they may share.
+"""
+
+import argparse
+import importlib.metadata
+import itertools
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import TCPStore
+
+from benchmarks.common import RESULTS, save
+from linearard_dist.config.reader import load_recipe
+from linearard_dist.models.spec import ModelSpec, read_spec
+from linearard_dist.parallel import groups
+from linearard_dist.parallel.bridge import Header, Receiver, Sender
+from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.parallel.launch import Launch, device_for
+from linearard_dist.parallel.layout import Layout
+from linearard_dist.parallel.peers import Peers
+from linearard_dist.planning.plan import Plan, choose_plan
+from linearard_dist.planning.schedule import steps
+
+LOOPBACK = "127.0.0.1"
+MODEL = f"model={Path(__file__).parent / 'shapes/llama3-8b'}"
+MICRO_BATCHES = (1, 2, 4, 8)
+SHARES = {"slower": (1, 0.7), "equal": (1, 1), "faster": (0.7, 1)}  # the teacher's and the student's, of `--seconds`
+FORWARD = 1 / 3  # of a student's time
+FIXED_QUEUE = 2
+WARM_UP, TIMED = 2, 6  # steps, of one micro-batch each
+MESSAGE_BYTES = 256 * 1024
+
+
+def on_ranks(layout: Layout, work: Callable[..., None], *arguments: Any) -> None:
+    """`work(peers, layout, *arguments)` on each rank of a job on this machine. If one fails, all are ended."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    listener = socket.create_server((LOOPBACK, 0))
+    port, method = listener.getsockname()[1], "spawn" if torch.cuda.device_count() else "fork"
+    ranks = torch.multiprocessing.start_processes(
+        _rank, (layout, port, work, arguments), layout.size, join=False, start_method=method
+    )
+    store = TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+    while not ranks.join():
+        pass
+    del store
+
+
+def _rank(number: int, layout: Layout, port: int, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    store = TCPStore(LOOPBACK, port)
+    peers = Peers(Launch(number, layout.size, "here", device_for(number), store, threading.Event(), print, None), 60)
+    groups.take_rank(peers, layout, groups.meet(peers)[0])
+    work(peers, layout, *arguments)
+    peers.gather("finished", None, "to finish")
+    os._exit(0)  # unloading PyTorch takes seconds
+
+
+def record(path: Path | None, name: str, results: list[dict[str, Any]]) -> None:
+    """A CPU's results and a GPU's have a file each."""
+    if torch.cuda.is_available():
+        return save(path or RESULTS / f"{name}.json", results)
+    found = {"cores": os.cpu_count()} | {each: importlib.metadata.version(each) for each in ("torch", "deepspeed")}
+    rows = ",\n".join(map(json.dumps, results))
+    (path or RESULTS / f"{name}-cpu.json").write_text(
+        f'{{"environment": {json.dumps(found)},\n"results": [\n{rows}\n]}}\n'
+    )
+
+
+def plan_for(spec: ModelSpec, layout: Layout, micro_batch: int) -> Plan:
+    stage = {"seq_len": 2048, "batch": micro_batch * layout.replicas, "micro_batch": micro_batch, "lr": 1e-4}
+    stages = json.dumps([stage | {"steps": WARM_UP + TIMED}])
+    parallel = f"parallel={{teachers: {layout.teachers}, students: {layout.students}, sequence: {layout.sequence}}}"
+    recipe = load_recipe("llama3-8b", [MODEL, f"stages={stages}", parallel])
+    return choose_plan(recipe, layout.size, Hardware("cuda", 80, True), spec)
+
+
+def slept(seconds: float) -> float:
+    began = time.perf_counter()
+    time.sleep(seconds)
+    return time.perf_counter() - began
+
+
+def teach(plan: Plan, peers: Peers, sender: Sender, seconds: float) -> dict[str, float]:
+    """`seconds` are a teacher's work in a step."""
+    layout, work = plan.layout, 0.0
+    message = torch.zeros(MESSAGE_BYTES, dtype=torch.uint8, device=peers.launch.device)
+    for step in steps(plan):
+        (batch,) = step.batches
+        for index in (index for index in batch.samples if layout.teacher_of(batch.ticket(index)) == peers.rank):
+            work += slept(seconds * layout.teachers / len(batch.samples))
+            students = layout.group((index - batch.samples.start) % layout.replicas)
+            sender.send(Header(index, 0), dict.fromkeys(students, message))
+    sender.close()
+    return {"alone": work / plan.recipe.steps}
+
+
+def study(plan: Plan, peers: Peers, receiver: Receiver, seconds: float) -> dict[str, float]:
+    """`seconds` are a student's work in a step. An all-reduce ties the students together, as ZeRO-3 does."""
+    layout, device, work, ends = plan.layout, peers.launch.device, 0.0, []
+    for step in steps(plan):
+        (batch,) = step.batches
+        (indices,) = batch.micro_batches(peers.rank // layout.sequence, layout.replicas)
+        buffer = torch.empty(len(indices), MESSAGE_BYTES, dtype=torch.uint8, device=device)
+        finish = receiver.request([(layout.teacher_of(batch.ticket(n)), Header(n, 0)) for n in indices], buffer)
+        work += slept(seconds * FORWARD)
+        finish()
+        work += slept(seconds * (1 - FORWARD))
+        gradient = torch.zeros(1, device=device)
+        torch.distributed.all_reduce(gradient)
+        gradient.item()
+        ends.append(time.perf_counter())
+    return {"alone": work / plan.recipe.steps, "step": (ends[-1] - ends[WARM_UP - 1]) / TIMED}
+
+
+def give_up(error: BaseException) -> None:
+    print(f"Error: the teacher could not send: {error!r}", flush=True)
+    os._exit(1)
+
+
+def compare(peers: Peers, layout: Layout, spec: ModelSpec, seconds: float, output: Path | None) -> None:
+    bridge, is_student, turns, results = groups.start_bridge(peers), peers.rank < layout.students, itertools.count(), []
+    if is_student:
+        groups.start_students(layout, peers)
+
+    def ratio(plan: Plan, queue: int, shares: tuple[float, float]) -> float:
+        if is_student:
+            mine = study(plan, peers, Receiver(peers, bridge), seconds * shares[1])
+        else:
+            mine = teach(plan, peers, Sender(peers, bridge, queue, give_up), seconds * shares[0])
+        found = peers.gather(f"timed/{next(turns)}", mine, "to finish its steps")
+        return round(max(rank.get("step", 0) for rank in found) / max(rank["alone"] for rank in found), 3)
+
+    ratio(plan_for(spec, layout, layout.teachers), FIXED_QUEUE, (0, 0))  # connects every teacher to every student
+    for micro_batch in MICRO_BATCHES:
+        plan = plan_for(spec, layout, micro_batch)
+        for teacher, shares in SHARES.items():
+            row = {"teachers": layout.teachers, "students": layout.students, "micro_batch": micro_batch}
+            row |= {"teacher": teacher, "queue": plan.queue, "over_slower_role": ratio(plan, plan.queue, shares)}
+            results.append(row | {"with_fixed_queue": ratio(plan, FIXED_QUEUE, shares)})
+            if peers.rank == 0:
+                print(results[-1], flush=True)
+    if peers.rank == 0:
+        record(output, "bridge", results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--teachers", type=int, default=1)
+    parser.add_argument("--students", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.18, help="of the slower role, for a micro-batch")
+    parser.add_argument("--output", type=Path)
+    arguments = parser.parse_args()
+    layout, spec = Layout(arguments.teachers, arguments.students, 1), read_spec(load_recipe("llama3-8b", [MODEL]))
+    on_ranks(layout, compare, spec, arguments.seconds, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
