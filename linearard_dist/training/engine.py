@@ -10,7 +10,8 @@ import copy
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import deepspeed
 import torch
@@ -77,11 +78,17 @@ class Engine:
         if plan.memory.resident:
             owners = [owner for owner in owners if any(parameter.requires_grad for parameter in owner.parameters())]
         self._engine = deepspeed.initialize(model=_Managed(owners), optimizer=optimizer, config=plan.memory.zero)[0]
+        self._traces = zero_internals.Traces(self._engine)
         if resume:
             self._restore(resume)
 
-    def accumulate(self, compute: Callable[[], Tensor]) -> None:
-        """Add the gradient of this rank's share of the loss, which `compute` returns."""
+    def accumulate(self, compute: Callable[[], Tensor], kind: Hashable) -> None:
+        """Add the gradient of this rank's share of the loss, which `compute` returns.
+
+        Micro-batches of one `kind` use the modules in one order, so all but the first have their weights prefetched.
+        Every student must name the same kind.
+        """
+        self._traces.follow(kind)
         self._engine.backward(self._engine(compute) * self._students, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
@@ -93,6 +100,10 @@ class Engine:
 
     def reset_optimizer(self) -> None:
         zero_internals.reset_adam(self._engine, 0)
+
+    def count_gathers(self) -> Counter[str]:
+        """A running count of the weights' elements that are gathered `ahead` and `on demand`."""
+        return zero_internals.count_gathers(self._engine)
 
     def gather_state(self, add: AddTensor) -> None:
         """Hand all weights and moments to `add`, as whole fp32 tensors. A collective: every student must call it."""

@@ -148,5 +148,5 @@ class Student:
             values.update({name: weight * value for name, value in ({"loss": loss.detach()} | terms).items()})
             return weight * loss
 
-        self.engine.accumulate(compute)
+        self.engine.accumulate(compute, kind=objective)  # each part has its own, and another where it skips
         return values

@@ -1,9 +1,14 @@
-"""Every reach into DeepSpeed's private parts. The parity and resume tests fail if one of them stops working."""
+"""Every reach into DeepSpeed's private parts. The engine, parity and resume tests fail if one stops working."""
 
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
+from torch import nn
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,3 +31,60 @@ def reset_adam(engine: Any, steps_done: int) -> None:
         state.clear()
         state["step"] = torch.tensor(float(steps_done), device=flat.device)
         state.update({moment: torch.zeros_like(flat) for moment in MOMENTS})
+
+
+class Traces:
+    """A prefetch trace for each kind of micro-batch.
+
+    ZeRO-3's coordinator records the order in which one micro-batch uses the modules, prefetches by it, and drops it
+    when another differs. So each kind gets a coordinator of its own. They share the stream and the register of weights
+    in flight, and hold nothing else between micro-batches.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._hooks = engine.optimizer.parameter_offload
+        self._coordinators: dict[Hashable, Any] = {}
+
+    def follow(self, kind: Hashable) -> None:
+        """Between micro-batches, and alike on all students: a trace decides which collectives are started."""
+        if kind not in self._coordinators:
+            self._coordinators[kind] = self._coordinator()
+        self._hooks.param_coordinator = self._coordinators[kind]
+
+    def _coordinator(self) -> Any:
+        hooks = self._hooks
+        return PartitionedParameterCoordinator(
+            prefetch_bucket_sz=hooks._prefetch_bucket_sz,
+            max_reuse_distance_in_numel=hooks._max_reuse_distance_in_numel,
+            max_available_parameters_in_numel=hooks._max_available_parameters_in_numel,
+            allgather_stream=hooks._DeepSpeedZeRoOffload__allgather_stream,
+            inflight_param_registry=hooks.module.ds_inflight_param_registry,
+            timers=hooks.timers,
+            zero_quantized_weights=hooks.zero_quantized_weights,
+            zero_quantized_nontrainable_weights=hooks.zero_quantized_nontrainable_weights,
+            fast_sharding_for_leaf_module=hooks.fast_sharding_for_leaf_module,
+            log_trace_cache_warnings=hooks.log_trace_cache_warnings,
+        )
+
+
+def count_gathers(engine: Any) -> Counter[str]:
+    """From now on, adds up the elements that were gathered `ahead` of the module that needs them, and `on demand`.
+
+    DeepSpeed's own profiler counts them only if its source is edited.
+    """
+    hooks, counts = engine.optimizer.parameter_offload, Counter[str]()
+
+    def counting(fetch: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
+        def counted(module: Any) -> None:
+            for weight in set(module.parameters(recurse=False)):
+                if weight in hooks.module.ds_inflight_param_registry:
+                    counts["ahead"] += weight.ds_numel
+                elif weight.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                    counts["on demand"] += weight.ds_numel
+            fetch(module)
+
+        return counted
+
+    hooks.pre_sub_module_forward_function = counting(hooks.pre_sub_module_forward_function)
+    hooks.pre_sub_module_backward_function = counting(hooks.pre_sub_module_backward_function)
+    return counts

@@ -72,6 +72,15 @@ def rope_for(family):
     return {"type": kind, "factor": 4, **ROPES[kind]}
 
 
+def small_buckets(folder):
+    """An override under which ZeRO-3 gathers and frees a tiny model's weights: by default it keeps such small ones."""
+    sizes = {"param_persistence_threshold": 100, "prefetch_bucket_size": 8000, "max_reuse_distance": 8000}
+    zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": 50_000}
+    path = folder / "small_buckets.json"
+    path.write_text(json.dumps({"zero_optimization": zero | {f"stage3_{key}": size for key, size in sizes.items()}}))
+    return f"deepspeed={path}"
+
+
 @functools.cache
 def tokenizer():
     """Bytes, and a few merges. It opens every text with <s>, as Llama's does."""

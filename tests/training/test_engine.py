@@ -1,24 +1,77 @@
+"""The engine on two real ZeRO-3 ranks."""
+
 import os
 
+import pytest
 import torch
 
 from linearard_dist.planning.plan import Hardware, make_plan
-from tests.support import warm
+from tests.support import tiny, warm
+
+CPU = torch.device("cpu")
+# Four kinds of micro-batch. The second replica's are empty wherever the batch is 1.
+MIXED = [
+    {"seq_len": 24, "batch": 2, "steps": 3, "lr": 1e-3, "warmup": 1, "loss": {"relation": 1}, "skip": 0.5,
+     "mix": [{"seq_len": 17, "loss": {"logit": 1, "lm": 1}}]},
+    {"seq_len": 24, "steps": 2, "lr": 1e-3, "warmup": 1, "loss": {"hidden": 1}, "layers": [0]},
+]  # fmt: skip
+STEPS_WITH_NO_NEW_KIND = [2, 4]
 
 
-def held_share(rank, recipe, folder):
+def join(rank, folder):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0", TORCH_EXTENSIONS_DIR=str(folder / "built"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("engine")
+
+
+@pytest.fixture(scope="module")
+def on_both(folder):
+    """Calls a function on both ranks, and gives their results."""
+    with warm.context().Pool(1, join, (0, folder)) as first, warm.context().Pool(1, join, (1, folder)) as second:
+        yield lambda *call: [work.get(300) for work in [pool.apply_async(*call) for pool in (first, second)]]
+
+
+def held_share(recipe):
     from linearard_dist.training import engine, student
 
     plan = make_plan(recipe, 2, Hardware("cpu", 8, False))
     engine.connect(plan)
-    model = student.load_weights(plan, torch.device("cpu"))
+    model = student.load_weights(plan, CPU)
     return sum(p.numel() + p.ds_tensor.numel() for p in model.parameters()) / plan.spec.parameters
 
 
-def test_students_load_straight_into_shards_and_compile_nothing(assets, tmp_path):
-    with warm.context().Pool(2) as pool:
-        shares = pool.starmap(held_share, [(rank, assets.recipe(tmp_path), tmp_path) for rank in range(2)])
-    assert shares == [0.5, 0.5]
-    assert not (tmp_path / "built").exists()
+def test_students_load_straight_into_shards_and_compile_nothing(assets, tmp_path, folder, on_both):
+    assert on_both(held_share, [assets.recipe(tmp_path)]) == [0.5, 0.5]
+    assert not (folder / "built").exists()
+
+
+def with_and_without_traces(recipe):
+    from benchmarks.prefetch import train
+
+    plan = make_plan(recipe, 2, Hardware("cpu", 8, False))
+    return train(plan, CPU, one_trace=False), train(plan, CPU, one_trace=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("llama", ["tune.method=full"]),
+        ("qwen3_moe", ["tune={method: lora, rank: 3, dropout: 0.1}", "memory.recompute=all"]),
+    ],
+    ids=str,
+)
+def test_mixed_steps_prefetch_every_weight_and_give_the_same_bits(assets, tmp_path, on_both, model, overrides):
+    overrides = ["parallel={teachers: 0, sequence: 1}", tiny.small_buckets(tmp_path), *overrides]
+    ours, theirs = on_both(with_and_without_traces, [assets.recipe(tmp_path, *overrides, model=model, stages=MIXED)])
+    assert ours == theirs
+    (gathered, figures), (gathered_plainly, plain_figures) = ours
+    assert figures == plain_figures
+    for step in STEPS_WITH_NO_NEW_KIND:
+        assert gathered[step]["ahead"] == gathered[step].total() > 0
+    assert gathered_plainly[2]["on demand"] > 0.1 * gathered_plainly[2].total()
