@@ -9,6 +9,7 @@ import torch
 from linearard_dist import storage
 from linearard_dist.data import sources
 from linearard_dist.launchers.supervisor import supervise
+from linearard_dist.ops.documents import Documents
 from linearard_dist.runs import checkpoints
 from linearard_dist.training.engine import Engine
 
@@ -51,4 +52,20 @@ def with_a_student_that_hangs(recipe, rank):
         return step(engine, lr)
 
     Engine.step = hang
+    supervise(recipe)
+
+
+def with_gradients_averaged(recipe):
+    """As DeepSpeed leaves them, and not summed over the students."""
+    accumulate = Engine.accumulate
+
+    def averaged(engine, compute, kind):
+        accumulate(engine, lambda: compute() / torch.distributed.get_world_size(), kind)
+
+    Engine.accumulate = averaged
+    supervise(recipe)
+
+
+def with_boundaries_ignored(recipe):
+    Documents.of = lambda *_: None
     supervise(recipe)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from linearard_dist.launchers import process
 from linearard_dist.models.rope import Grouping
 from linearard_dist.ops.attention import causal_attention, packed_attention, within_documents
 from linearard_dist.ops.documents import Documents
 from linearard_dist.planning.plan import Hardware, make_plan
 from linearard_dist.runs import checkpoints
+from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.text import load_sampler
 from tests.support import dense, jobs, tiny
 from tests.support.jobs import layout
@@ -97,12 +99,30 @@ def test_the_packed_kernel_equals_attention_on_each_document(window):
     assert all(dense.relative_error(value, expected.double()) < 1e-2 for value, expected in zip(*results, strict=True))
 
 
+def recipe_in_bf16(assets, folder):
+    return recipe_for(assets, folder, 200, *layout(1, 2, 2), "precision=bf16", "memory.frozen=resident", model="wide")
+
+
+def assert_as_alone_in_bf16(run):
+    terms, gradients = alone(run)
+    (row,), checkpoint = jobs.figures(run), checkpoints.latest(run)
+    assert row["lm"] == pytest.approx(terms["lm"].item(), rel=1e-2)
+    assert row["relation"] == pytest.approx(terms["relation"].item(), rel=5e-2), "the relations differ"
+    for name in checkpoint.weight_names():
+        error = dense.relative_error(10 * checkpoint.tensor("exp_avg", name), gradients[name].double())
+        assert error < 0.1, f"the gradients differ in {name}"
+
+
 @pytest.mark.gpu
 def test_boundaries_over_nccl_in_bf16(assets, tmp_path):
-    overrides = [*layout(1, 2, 2), "precision=bf16", "memory.frozen=resident"]
-    run = jobs.train(recipe_for(assets, tmp_path, 200, *overrides, model="wide"))
-    terms, gradients = alone(run)
-    assert jobs.figures(run)[0]["lm"] == pytest.approx(terms["lm"].item(), rel=1e-2)
-    checkpoint = checkpoints.latest(run)
-    for name in checkpoint.weight_names():
-        assert dense.relative_error(10 * checkpoint.tensor("exp_avg", name), gradients[name].double()) < 0.1
+    assert_as_alone_in_bf16(jobs.train(recipe_in_bf16(assets, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("fault", "what"), [("with_boundaries_ignored", "relations"), ("with_gradients_averaged", "gradients")]
+)
+def test_the_comparison_in_bf16_sees_a_planted_fault(assets, tmp_path, fault, what):
+    recipe = recipe_in_bf16(assets, tmp_path)
+    process.call(f"tests.support.hindered:{fault}", recipe)
+    with pytest.raises(AssertionError, match=f"the {what} differ"):
+        assert_as_alone_in_bf16(RunFolder(recipe.output))

@@ -22,6 +22,12 @@ EVERYTHING = [
      "mix": [{"seq_len": 17, "loss": {"relation": 1}, "skip": 1}]},
     {"seq_len": 127, "batch": 2, "steps": 1, "lr": 1e-3, "loss": {"lm": 1}},
 ]  # fmt: skip
+# The mix has a prefetch trace of its own, and leaves a second replica with an empty micro-batch.
+IN_BF16 = {
+    "model": "wide", "precision": "bf16", "attention": "sdpa",
+    "stages": [{"seq_len": 1001, "batch": 2, "steps": 3, "lr": 1e-4, "loss": tiny.ALL_TERMS,
+                "mix": [{"seq_len": 1001, "loss": {"hidden": 1}, "layers": [0]}]}],
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -165,21 +171,29 @@ def test_a_step_at_the_full_32768_tokens(assets, tmp_path):
     assert min(row["qq"], row["kk"], row["vv"], row["lm"], row["grad_norm"]) > 0
 
 
+@pytest.fixture(scope="module")
+def one_gpu(assets, tmp_path_factory):
+    return jobs.train(assets.recipe(tmp_path_factory.mktemp("gpu"), *layout(0, 1), **IN_BF16))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "overrides", [layout(1, 2, 2), [*layout(1, 2), "deepspeed=ds_configs/zero3_offload.json"]], ids=" ".join
+    "overrides",
+    [
+        [*layout(1, 2, 2), "memory.frozen=sharded"],
+        [*layout(1, 2), "memory.frozen=sharded", "deepspeed=ds_configs/zero3_offload.json"],
+        [*layout(0, 2), "memory.frozen=resident"],
+    ],
+    ids=["sharded", "offloaded", "resident"],
 )
-def test_nccl_ranks_agree_with_one_process_in_bf16(assets, tmp_path, overrides):
-    stages = [{"seq_len": 1001, "batch": 2, "steps": 3, "lr": 1e-4, "loss": tiny.ALL_TERMS}]
-    changes = {"model": "wide", "precision": "bf16", "stages": stages, "attention": "sdpa"}
-    reference = jobs.train(assets.recipe(tmp_path / "one", *layout(0, 1), **changes))
-    run = jobs.train(assets.recipe(tmp_path / "many", *overrides, "memory.frozen=sharded", **changes))
-    for row, expected in zip(jobs.figures(run), jobs.figures(reference), strict=True):
+def test_nccl_ranks_agree_with_one_process_in_bf16(assets, tmp_path, one_gpu, overrides):
+    run = jobs.train(assets.recipe(tmp_path / "run", tiny.small_buckets(tmp_path), *overrides, **IN_BF16))
+    for row, expected in zip(jobs.figures(run), jobs.figures(one_gpu), strict=True):
         assert row == pytest.approx(expected, rel=2e-2, abs=1e-7)
     # Relative to the update, which a run that learnt nothing would miss by all of its length.
     base = safetensors.torch.load_file(assets.model("wide") / "model.safetensors")
     ours, theirs = (
         torch.cat([(weight - base[name].bfloat16()).flatten() for name, weight in jobs.weights(each).items()])
-        for each in (run, reference)
+        for each in (run, one_gpu)
     )
     assert dense.relative_error(ours, theirs) < 0.1
