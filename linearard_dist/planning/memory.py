@@ -49,7 +49,9 @@ class MemoryModel:
         zero = self.zero["zero_optimization"]
         trained = trainable_parameters(self.spec, self.tune) / self.layout.students
         update = 0 if offload_device(self.zero, "optimizer") else 6 * min(trained, zero.get("sub_group_size", 1e9))
-        return self._weights() + max(update, self._activations(part, objective, micro_batch, recompute))
+        # Those of resident weights are reduced only when the backward pass has ended.
+        gradients = self.resident * trained * self.layout.students * self.itemsize
+        return self._weights() + max(update, gradients, self._activations(part, objective, micro_batch, recompute))
 
     def offloaded(self, part: Part, micro_batch: int, recompute: Recompute) -> int:
         """A student's layer inputs in pinned host memory, which PyTorch hands out in powers of two."""

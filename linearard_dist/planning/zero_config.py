@@ -70,8 +70,11 @@ def read_zero_config(recipe: Recipe, bf16: bool) -> dict[str, Any]:
 
 def adapted(config: dict[str, Any], students: int, resident: bool) -> dict[str, Any]:
     """For one layout. `resident` says whether its students keep the frozen weights whole."""
-    # DeepSpeed's replacement for every linear layer keeps its input, which a frozen one has no use for.
-    zero = config["zero_optimization"] | ({"memory_efficient_linear": False} if resident else {})
+    whole = {
+        "memory_efficient_linear": False,  # it keeps every linear layer's input, which a frozen one has no use for
+        "stage3_param_persistence_threshold": 2**62,  # the trained weights are gathered once a step
+    }
+    zero = config["zero_optimization"] | (whole if resident else {})
     exact_sums = {"communication_data_type": "fp32"} if students > 1 else {}
     return exact_sums | config | {"zero_optimization": zero}
 

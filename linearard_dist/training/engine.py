@@ -7,6 +7,7 @@ parallelism either: it averages gradients over all students, and `backward` turn
 
 import contextlib
 import copy
+import functools
 import logging
 import math
 import warnings
@@ -23,6 +24,7 @@ from linearard_dist.errors import InputError
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs.checkpoints import AddTensor, Checkpoint
 from linearard_dist.training import zero_internals
+from linearard_dist.training.bundles import Bundle, Bundler
 
 
 def connect(plan: Plan) -> None:
@@ -66,18 +68,24 @@ class Engine:
         self, plan: Plan, owners: list[nn.Module], weights: Mapping[str, nn.Parameter], resume: Checkpoint | None
     ) -> None:
         """`owners` are all modules that hold parameters, and `weights` the parameters that are trained."""
-        self._weights, self._students = weights, plan.layout.students
+        self._students = plan.layout.students
+        self._bundler = Bundler(owners, weights) if plan.memory.resident else None
+        if self._bundler:
+            self._bundles = self._bundler.bundles
+        else:
+            self._bundles = [Bundle(one, {name: zero_internals.whole_shape(one)}) for name, one in weights.items()]
+        parameters = [bundle.parameter for bundle in self._bundles]
         if resume:
-            for name, parameter in weights.items():
-                with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                    parameter.data.copy_(resume.tensor("weight", name))
+            for bundle in self._bundles:
+                saved = bundle.join(functools.partial(resume.tensor, "weight"))
+                with deepspeed.zero.GatheredParameters(bundle.parameter, modifier_rank=0):
+                    bundle.parameter.data.copy_(saved.view_as(bundle.parameter))
         settings = plan.recipe.optimizer
         optimizer = torch.optim.AdamW(
-            weights.values(), betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
+            parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
         )
-        if plan.memory.resident:
-            owners = [owner for owner in owners if any(parameter.requires_grad for parameter in owner.parameters())]
-        self._engine = deepspeed.initialize(model=_Managed(owners), optimizer=optimizer, config=plan.memory.zero)[0]
+        managed = self._bundler or _Managed(owners)
+        self._engine = deepspeed.initialize(model=managed, optimizer=optimizer, config=plan.memory.zero)[0]
         self._traces = zero_internals.Traces(self._engine)
         if resume:
             self._restore(resume)
@@ -90,6 +98,8 @@ class Engine:
         """
         self._traces.follow(kind)
         self._engine.backward(self._engine(compute) * self._students, scale_wrt_gas=False)
+        if self._bundler:
+            self._bundler.take_back()
 
     def step(self, lr: float) -> float:
         """Clip and update. Gives the gradient's norm before clipping: NaN if the update was refused as non-finite."""
@@ -107,23 +117,25 @@ class Engine:
 
     def gather_state(self, add: AddTensor) -> None:
         """Hand all weights and moments to `add`, as whole fp32 tensors. A collective: every student must call it."""
-        for name, parameter in self._weights.items():
-            add("weight", name, zero_state.safe_get_full_fp32_param(parameter))
-            for moment in zero_internals.MOMENTS:
-                add(moment, name, zero_state.safe_get_full_optimizer_state(parameter, moment))
+        for bundle in self._bundles:
+            wholes = {"weight": zero_state.safe_get_full_fp32_param(bundle.parameter)}
+            wholes |= {m: zero_state.safe_get_full_optimizer_state(bundle.parameter, m) for m in zero_internals.MOMENTS}
+            for kind, whole in wholes.items():
+                for name, view in bundle.split(whole):
+                    add(kind, name, view)
 
     def _restore(self, resume: Checkpoint) -> None:
-        def own_part(kind: str, name: str) -> Tensor:
+        def own_part(kind: str, bundle: Bundle) -> Tensor:
             # DeepSpeed's setters for whole tensors fail on a size that the world size does not divide.
-            flat = resume.tensor(kind, name).flatten()
+            flat = bundle.join(functools.partial(resume.tensor, kind))
             padded = nn.functional.pad(flat, (0, -len(flat) % self._students))
             return padded.chunk(self._students)[torch.distributed.get_rank()]
 
         zero_internals.reset_adam(self._engine, resume.steps_in_stage)
-        for name, parameter in self._weights.items():
-            zero_state.safe_set_local_fp32_param(parameter, own_part("weight", name))
+        for bundle in self._bundles:
+            zero_state.safe_set_local_fp32_param(bundle.parameter, own_part("weight", bundle))
             for moment in zero_internals.MOMENTS:
-                zero_state.safe_set_local_optimizer_state(parameter, own_part(moment, name), moment)
+                zero_state.safe_set_local_optimizer_state(bundle.parameter, own_part(moment, bundle), moment)
 
     def close(self) -> None:
         self._engine.destroy()

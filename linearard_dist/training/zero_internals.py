@@ -20,6 +20,11 @@ def skip_shared_memory_build() -> None:
         deepspeed.ops.__compatible_ops__ = {}
 
 
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    """One that ZeRO-3 has sharded is empty."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
 def reset_adam(engine: Any, steps_done: int) -> None:
     """Zero Adam's moments and set its step count.
 
