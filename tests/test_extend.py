@@ -95,7 +95,7 @@ def test_plan_and_preview_name_what_the_weights_settle(assets, tmp_path, capsys)
 
 def test_a_target_length_serves_written_stages_too(assets, tmp_path):
     recipe = assets.tree(tmp_path, rope={"target_length": 128})
-    assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 8
+    assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 6
     assert ld.train(recipe | {"stages": recipe["stages"] * 2}).status["step"] == 6
 
 

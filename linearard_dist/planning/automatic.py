@@ -106,7 +106,7 @@ def _stages(
         "warmup": min(steps // 4, 8),
         "loss": SHORT_LOSS,
         "skip": {"share": 0.85, "far": 0.25, "reach": min(target + length // 2, spec.reach)},
-        "drills": {"weight": 6, "first_weight": 20, "text_weight": 0.5},
+        "drills": {"weight": 6, "first_weight": 20, "text_weight": 1.5},
     }
     long = {
         "seq_len": target,

@@ -1,6 +1,5 @@
 """Text that the teacher writes itself, to anchor what it can do where the user has no such text."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,16 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from linearard_dist import progress
 from linearard_dist.data.documents import Messages
+from linearard_dist.data.quiz import quiz
 from linearard_dist.evaluation.template import Template
 from linearard_dist.planning.automatic import CHAT, QUIZ, TEXT
 from linearard_dist.planning.evaluation_memory import TokenBytes
 
-MAX_BATCH = {"cuda": 1024, "cpu": 32}
+MAX_BATCH = {"cuda": 2048, "cpu": 32}
 MEMORY_SHARE = 0.5
 PASSAGE_TOKENS = 160
 REPLY_TOKENS = 256
-# How a question and its answer are introduced. None is the wording of an evaluation.
-FRAMES = (("Q:", "A:"), ("Q.", "A."), ("Quiz:", "Solution:"), ("Query:", "Response:"))
+QUESTION_TOKENS = 80  # about, for all questions on a passage
+QUIZZES = 4  # that a passage is part of
 _DECODING = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each length
 _MARK = "XMARKX"
 
@@ -100,35 +100,10 @@ class Author:
         return ({"messages": chat} for chat in chats if chat and chat[-1]["role"] == "assistant")
 
     def _quizzes(self, count: int) -> Iterator[Row]:
-        """Passages, and the teacher's own questions on each, which are put some passages later."""
+        """Passages end with a whole sentence. Each serves several times, among others and with other questions."""
         passages = [re.sub(r"(?s)(?<=[.!?])\s[^.!?]*$", "", text) for text in self._passages(count, PASSAGE_TOKENS)]
-        per_row = max(self._length // (PASSAGE_TOKENS + 64), 2)
-        frames = [FRAMES[number // per_row % len(FRAMES)] for number in range(len(passages))]
-        asked: list[list[tuple[str, str]]] = [[] for _ in passages]
-        for _ in range(2):
-            prompts = [f"{passage}\n\n{ask}" for passage, (ask, _) in zip(passages, frames, strict=True)]
-            questions = self._first_lines(prompts, 24, 0.8)
-            prompts = [
-                f"{p} {question}\n{frame[1]}" for p, question, frame in zip(prompts, questions, frames, strict=True)
-            ]
-            for own, question, answer in zip(asked, questions, self._first_lines(prompts, 20, 0.5), strict=True):
-                own += [(question, answer)] * bool(question and answer)
-        for first in range(0, len(passages), per_row):
-            yield self._quiz(passages[first : first + per_row], asked[first : first + per_row], frames[first])
-
-    def _first_lines(self, prompts: list[str], tokens: int, temperature: float) -> list[str]:
-        encoded = [self._tokenizer(prompt, verbose=False)["input_ids"] for prompt in prompts]
-        return [text.partition("\n")[0] for text in self._continued(encoded, tokens, temperature)]
-
-    def _quiz(self, passages: list[str], asked: list[list[tuple[str, str]]], frame: tuple[str, str]) -> Row:
-        pairs = [(number, *pair) for number, own in enumerate(asked) for pair in own]
-        pairs = [pairs[number] for number in self._rng.permutation(len(pairs))]
-        if self._template.is_chat:
-            turns = [text for _, question, answer in pairs for text in (question, answer)] or ["", ""]
-            turns[0] = "\n\n".join([*passages, turns[0]])
-            roles = itertools.cycle(("user", "assistant"))
-            return {"messages": [{"role": role, "content": text} for text, role in zip(turns, roles, strict=False)]}
-        after = [[passage] for passage in passages]
-        for number, question, answer in pairs:
-            after[self._rng.integers(number, len(passages))].append(f"{frame[0]} {question}\n{frame[1]} {answer}")
-        return {"text": "\n\n".join(itertools.chain.from_iterable(after))}
+        per_row = max(self._length // (PASSAGE_TOKENS + QUESTION_TOKENS), 2)
+        for _ in range(QUIZZES):
+            shuffled = [passages[number] for number in self._rng.permutation(len(passages))]
+            for first in range(0, len(shuffled), per_row):
+                yield quiz(shuffled[first : first + per_row], self._template.is_chat, self._rng)

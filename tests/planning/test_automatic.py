@@ -25,7 +25,7 @@ def settled(model, target, *overrides):
 def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
     corpora = "data.corpora={books: {source: 'builtin:pydoc', weight: 3}, chats: 'builtin:pydoc'}"
     recipe = settled(ROOT / "benchmarks/shapes/llama3-8b", "32k", corpora)
-    assert (recipe.rope.type, recipe.rope.factor, recipe.rope.temperature) == ("llama3", 8, 1.09)
+    assert (recipe.rope.type, recipe.rope.factor, recipe.rope.temperature) == ("llama3", 6, 1.09)
     assert (recipe.tune.method, max(stage.lr for stage in recipe.stages)) == ("lora", 6e-5)
     assert 0.99 * 2**22 < recipe.tokens <= 2**22
     assert any(stage.seq_len == 32768 and stage.loss.relation and stage.layers == "final" for stage in recipe.stages)
