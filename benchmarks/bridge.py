@@ -113,6 +113,7 @@ def study(plan: Plan, peers: Peers, receiver: Receiver, seconds: float) -> dict[
         finish = receiver.request([(layout.teacher_of(batch.ticket(n)), Header(n, 0)) for n in indices], buffer)
         work += slept(seconds * FORWARD)
         finish()
+        buffer[-1, -1].item()  # on a GPU, `finish` holds up only the stream
         work += slept(seconds * (1 - FORWARD))
         gradient = torch.zeros(1, device=device)
         torch.distributed.all_reduce(gradient)
