@@ -5,33 +5,26 @@ over gloo, or over NCCL if there is a GPU, which they may share.
 """
 
 import argparse
-import importlib.metadata
 import itertools
 import json
 import os
-import socket
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.distributed import TCPStore
 
-from benchmarks.common import RESULTS, save
+from benchmarks.common import record
+from benchmarks.ranks import on_ranks
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.models.spec import ModelSpec, read_spec
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Header, Receiver, Sender
 from linearard_dist.parallel.hardware import Hardware
-from linearard_dist.parallel.launch import Launch, device_for
 from linearard_dist.parallel.layout import Layout
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan, choose_plan
 from linearard_dist.planning.schedule import steps
 
-LOOPBACK = "127.0.0.1"
 MODEL = f"model={Path(__file__).parent / 'shapes/llama3-8b'}"
 MICRO_BATCHES = (1, 2, 4, 8)
 SHARES = {"slower": (1, 0.7), "equal": (1, 1), "faster": (0.7, 1)}  # the teacher's and the student's, of `--seconds`
@@ -39,40 +32,6 @@ FORWARD = 1 / 3  # of a student's time
 FIXED_QUEUE = 2
 WARM_UP, TIMED = 2, 6  # steps, of one micro-batch each
 MESSAGE_BYTES = 256 * 1024
-
-
-def on_ranks(layout: Layout, work: Callable[..., None], *arguments: Any) -> None:
-    """`work(peers, layout, *arguments)` on each rank of a job on this machine. If one fails, all are ended."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    listener = socket.create_server((LOOPBACK, 0))
-    port, method = listener.getsockname()[1], "spawn" if torch.cuda.device_count() else "fork"
-    ranks = torch.multiprocessing.start_processes(
-        _rank, (layout, port, work, arguments), layout.size, join=False, start_method=method
-    )
-    store = TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    while not ranks.join():
-        pass
-    del store
-
-
-def _rank(number: int, layout: Layout, port: int, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    store = TCPStore(LOOPBACK, port)
-    peers = Peers(Launch(number, layout.size, "here", device_for(number), store, threading.Event(), print, None), 60)
-    groups.take_rank(peers, layout, groups.meet(peers)[0])
-    work(peers, layout, *arguments)
-    peers.gather("finished", None, "to finish")
-    os._exit(0)  # unloading PyTorch takes seconds
-
-
-def record(path: Path | None, name: str, results: list[dict[str, Any]]) -> None:
-    """A CPU's results and a GPU's have a file each."""
-    if torch.cuda.is_available():
-        return save(path or RESULTS / f"{name}.json", results)
-    found = {"cores": os.cpu_count()} | {each: importlib.metadata.version(each) for each in ("torch", "deepspeed")}
-    rows = ",\n".join(map(json.dumps, results))
-    (path or RESULTS / f"{name}-cpu.json").write_text(
-        f'{{"environment": {json.dumps(found)},\n"results": [\n{rows}\n]}}\n'
-    )
 
 
 def plan_for(spec: ModelSpec, layout: Layout, micro_batch: int) -> Plan:

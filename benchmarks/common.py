@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import os
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,9 @@ def require_gpu() -> None:
 
 
 def environment() -> dict[str, Any]:
-    found: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
+    found: dict[str, Any] = {"cores": os.cpu_count()}
+    if torch.cuda.is_available():
+        found |= {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
     for name in ("torch", "triton", "transformers", "deepspeed", "peft", "flash-attn-4"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
@@ -31,6 +34,11 @@ def save(path: Path, results: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     rows = ",\n".join(json.dumps(result) for result in results)
     path.write_text(f'{{"environment": {json.dumps(environment())},\n"results": [\n{rows}\n]}}\n')
+
+
+def record(path: Path | None, name: str, results: Any) -> None:
+    """For a benchmark that runs anywhere: a CPU's results and a GPU's have a file each."""
+    save(path or RESULTS / f"{name}{'' if torch.cuda.is_available() else '-cpu'}.json", results)
 
 
 def as_graph(run: Callable[[], object]) -> Callable[[], object]:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.bridge import on_ranks, record
+from benchmarks.common import record
+from benchmarks.ranks import on_ranks
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.data.tokens import Vocabulary

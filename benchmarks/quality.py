@@ -57,9 +57,12 @@ def drop_drills(tree: Tree) -> None:
         stage["loss"]["lm"] *= stage.pop("drills")["text_weight"]
 
 
-def drop_anchor(tree: Tree) -> None:
-    for stage in tree["stages"]:
-        stage["mix"] = []
+def drop_mix(place: int) -> Callable[[Tree], None]:
+    def change(tree: Tree) -> None:
+        for stage in tree["stages"]:
+            del stage["mix"][place]
+
+    return change
 
 
 class Row(NamedTuple):
@@ -85,11 +88,16 @@ ROWS = {
     "no relation, twice the logit": Row(change=weigh(relation=0, logit=2)),
     "no logit": Row(change=weigh(logit=0)),
     "no drills": Row(change=drop_drills),
-    "no anchor": Row(change=drop_anchor),
+    "no anchor": Row(change=drop_mix(0)),
+    "no quiz": Row(change=drop_mix(1)),
     "YaRN's cut-off": Row(overrides=("rope.type=yarn", "rope.factor=8", "rope.attention_factor=1.09")),
     "relation at the teacher's positions": Row(change=everywhere(relation_positions="teacher")),
     "relation on all layers": Row(change=everywhere(layers="all")),
 }
+
+
+def held_out(data: Path, corpus: str) -> str:
+    return str(data / f"{corpus}-validation.jsonl.gz")
 
 
 def recipe_for(row: Row, output: Path, arguments: argparse.Namespace) -> Tree:
@@ -97,7 +105,8 @@ def recipe_for(row: Row, output: Path, arguments: argparse.Namespace) -> Tree:
     files = {name: str(arguments.data / f"{name}-train.jsonl.gz") for name in row.corpora}
     if row.recipe != "auto":
         return load_recipe(row.recipe, [f"data={json.dumps({'source': files['books']})}", *keys]).model_dump()
-    tree = {"model": SMALL, "rope": {"target_length": "32k"}, "stages": "auto", "data": {"corpora": files or None}}
+    corpora = {name: {"source": file, "validation": held_out(arguments.data, name)} for name, file in files.items()}
+    tree = {"model": SMALL, "rope": {"target_length": "32k"}, "stages": "auto", "data": {"corpora": corpora or None}}
     asked = load_recipe(tree, keys)
     if not row.change:
         return yaml.safe_load(dump_recipe(asked))
@@ -119,9 +128,10 @@ def measure(label: str, arguments: argparse.Namespace) -> Tree:
     spec = read_spec(recipe)
     subjects = run_subjects(recipe, spec, run)
     target = command.compare(subjects[row.subject], subjects["teacher"], spec.target_length, folder)
-    keys = {"tasks": [], "long_windows": 0, "qa": str(arguments.data / "qa-validation.jsonl.gz")}
-    texts = [f"{name}={arguments.data / name}-validation.jsonl.gz" for name in dict.fromkeys(("books", *row.corpora))]
-    found = command.judge(target, Eval(**keys), texts, reuse=sorted(arguments.runs.iterdir()), gib=arguments.gib)
+    keys = {"tasks": [], "qa": held_out(arguments.data, "qa")}
+    texts = [f"{name}={held_out(arguments.data, name)}" for name in dict.fromkeys(("books", *row.corpora))]
+    known = [path.parent for path in sorted(arguments.runs.rglob("eval.json"))]
+    found = command.judge(target, Eval(**keys), texts, reuse=known, gib=arguments.gib)
     gates = [{key: value for key, value in gate.items() if key != "advice"} for gate in found["gates"]]
     return {"row": label, "tokens": recipe.tokens * (row.subject == "trained"), "ready": found["ready"], "gates": gates}
 

@@ -3,12 +3,15 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import linearard_dist as ld
 from linearard_dist.config.reader import load_recipe
+from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning import automatic
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.training import settling
@@ -55,6 +58,14 @@ def test_the_rate_follows_the_weights_and_the_teacher_writes_chats(run):
     assert {tuple(turn["role"] for turn in row["messages"][-2:]) for row in rows} == {("user", "assistant")}
 
 
+def test_the_teacher_writes_for_the_short_samples_so_that_questions_meet_their_passages(assets, tmp_path, monkeypatch):
+    monkeypatch.setattr(settling.Author, "write", lambda author, *_: [{"text": str(author._length)}])
+    asked = assets.recipe(tmp_path, model="roomy", rope={"target_length": 512}, stages="auto")
+    recipe = settling.settle(asked, torch.device("cpu"), Hardware("cpu", 8, False), 1)
+    written = json.loads(Path(recipe.data.corpora["auto-quiz"].source[0]).read_text())
+    assert {stage.mix[1].seq_len for stage in recipe.stages} == {int(written["text"])}
+
+
 def test_the_recipe_that_it_wrote_is_plain_and_gives_the_same_run(run, tmp_path):
     recipe = load_recipe(run.path / "recipe.yaml", [f"output={tmp_path}", "eval.enabled=false", "parallel={}"])
     assert not recipe.is_open
@@ -95,7 +106,7 @@ def test_plan_and_preview_name_what_the_weights_settle(assets, tmp_path, capsys)
 
 def test_a_target_length_serves_written_stages_too(assets, tmp_path):
     recipe = assets.tree(tmp_path, rope={"target_length": 128})
-    assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 6
+    assert RunFolder(ld.train(recipe).path).read_recipe().rope.factor == 8
     assert ld.train(recipe | {"stages": recipe["stages"] * 2}).status["step"] == 6
 
 

@@ -1,16 +1,19 @@
 """Passages with questions on them, made by taking a few words out of a sentence and asking for those.
 
-The teacher's terms alone are trained on this text. So the questions need not be good ones: they only have to make
-both models look something up in an earlier passage.
+A scaled model loses its place when it quotes from an earlier passage, and this is practice for that. `lm` scores an
+answer from its second token on. How an answer begins is left to the teacher, so no manner of answering is taught, and
+the questions need not be good ones.
 """
 
 import itertools
 import re
 import string
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+from linearard_dist.data.rows import IGNORED_LABEL
 
 # How a question and its answer are introduced. None is the wording of an evaluation.
 FRAMES = (
@@ -26,6 +29,8 @@ SENTENCE_WORDS, LONG_WORD, NAME_WORDS = 7, 7, 4
 NAME_ODDS = 4  # that a name or a number is asked for, against a long word
 BEFORE, AFTER = 8, 6  # words around the answer, that a question is made of
 DROPPED, TURNED = 0.2, 0.7  # the share of those that is left out, and of the questions that begin with the later ones
+
+Row = dict[str, list[int]]
 
 
 class Gap(NamedTuple):
@@ -61,21 +66,18 @@ def questions(passage: str, rng: np.random.Generator) -> Iterator[tuple[str, str
         yield " ".join([str(rng.choice(openings)), *cue]) + "?", answer
 
 
-def quiz(passages: Sequence[str], as_chat: bool, rng: np.random.Generator) -> dict[str, Any]:
-    """A row of data. Each question is put some passages after its own."""
-    asked: list[list[tuple[str, str]]] = [[] for _ in passages]
+def quiz(passages: Sequence[str], encode: Callable[[str], list[int]], rng: np.random.Generator) -> Row:
+    """Each question is put some passages after its own. `encode` tokenises a piece from the middle of a text."""
+    after: list[list[tuple[str, bool]]] = [[(f"\n\n{passage}", False)] for passage in passages]
     for number, passage in enumerate(passages):
         for question, answer in questions(passage, rng):
             ask, reply = FRAMES[rng.integers(len(FRAMES))]
-            asked[rng.integers(number, len(passages))].append((f"{ask} {question}", f"{reply} {answer}"))
-    turns, unread = [], []
-    for passage, pairs in zip(passages, asked, strict=True):
-        unread.append(passage)
-        for question, answer in pairs:
-            turns.append(("\n\n".join([*unread, question]), answer))
-            unread.clear()
-    if not as_chat:
-        return {"text": "\n\n".join([*map("\n".join, turns), *unread])}
-    texts = itertools.chain.from_iterable(turns or [("\n\n".join(unread), "")])
-    roles = itertools.cycle(("user", "assistant"))
-    return {"messages": [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]}
+            asked = [(f"\n\n{ask} {question}\n{reply}", False), (f" {answer}", True)]
+            after[rng.integers(number, len(passages))] += asked
+    row: Row = {"input_ids": [], "labels": []}
+    for text, is_answer in itertools.chain.from_iterable(after):
+        ids = encode(text)
+        given = 1 if is_answer else len(ids)
+        row["input_ids"] += ids
+        row["labels"] += [IGNORED_LABEL if place < given else token for place, token in enumerate(ids)]
+    return row

@@ -1,8 +1,8 @@
 """`stages: auto`: one rule that turns a model, a target and a token budget into a plain recipe.
 
-Every step has two batches. The first practises retrieval on the user's text, with drills: at the target length in
-the first stage, and across skipped positions in the second. The other, the anchor, holds every kind of text to the
-teacher at plain positions: what is not anchored drifts.
+Every step has three batches. The first practises retrieval on the user's text, with drills: across skipped positions
+in the first stage, and at the target length in the second. The anchor holds every kind of text to the teacher at plain
+positions: what is not anchored drifts. The quiz practises quoting from an earlier passage.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ OWN_CORPORA = (CODE, *SAMPLED)
 LONGEST, SHORTEST = 4096, 128  # sequences of the short stage and the anchor
 FEWEST_STEPS = 24  # that a small budget shortens those for
 BATCH = 2
-LONG_SHARE = 0.2  # of the tokens, for the stage at the target length
+LONG_SHARE = 0.3  # of the tokens, for the stage at the target length
 LR_PER_RMS = 0.003  # of the Q/K/V weights
 LONG_LR_RATIO = 0.6
 LORA_FROM = 3e9  # parameters
@@ -30,9 +30,10 @@ LORA_RANK = 256
 LONG_LOSS = {"relation": 0.5, "lm": 1}
 SHORT_LOSS = {"relation": 1, "logit": 3, "lm": 1}
 ANCHOR_LOSS = {"relation": 0.5, "logit": 8}
+QUIZ_LOSS = {"logit": 2, "lm": 10}
 # Shares of the anchor. The user's corpora divide theirs by their weights.
 USER_SHARE = 2
-ANCHOR_SHARES = {CODE: 3, TEXT: 1, QUIZ: 3, CHAT: 6}
+ANCHOR_SHARES = {CODE: 3, TEXT: 1, CHAT: 6}
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,15 @@ def automatic_recipe(recipe: Recipe, spec: ModelSpec, findings: Findings) -> Rec
     }
     weights = {name: corpus.weight for name, corpus in users.items() if corpus.weight}
     texts = {name: weight for name, weight in weights.items() if name not in findings.chats}
-    anchor: dict[str, float] = {name: ANCHOR_SHARES[name] for name in own}
+    anchor: dict[str, float] = {name: share for name, share in ANCHOR_SHARES.items() if name in own}
     anchor |= {name: USER_SHARE * weight / sum(weights.values()) for name, weight in weights.items()}
     practice = texts or {name: 1 for name in (CODE, TEXT) if name in own}
+    mix: list[dict[str, Any]] = [{"batch": BATCH, "loss": ANCHOR_LOSS, "corpora": anchor}]
+    mix += [{"batch": 1, "loss": QUIZ_LOSS, "corpora": {QUIZ: 1}}] if QUIZ in own else []
     lr = wanted.lr or float(f"{LR_PER_RMS * findings.weight_rms:.2g}")
     tree = recipe.model_dump(exclude_unset=True, exclude={"auto"}) | {
         "data": {"corpora": {name: corpus.model_dump(exclude_unset=True) for name, corpus in users.items()} | own},
-        "stages": _stages(spec, wanted.tokens, lr, practice, anchor),
+        "stages": _stages(spec, wanted.tokens, lr, practice, mix),
     }
     if "tune" not in tree and spec.parameters > LORA_FROM:
         tree["tune"] = {"method": "lora", "rank": LORA_RANK}
@@ -82,13 +85,13 @@ def lean(settings: Eval) -> Eval:
 
 
 def _stages(
-    spec: ModelSpec, tokens: int, lr: float, practice: dict[str, float], anchor: dict[str, float]
+    spec: ModelSpec, tokens: int, lr: float, practice: dict[str, float], mix: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    target = spec.target_length
+    target, mixed = spec.target_length, sum(part["batch"] for part in mix)
     length = min(spec.native_length // 2, LONGEST)
-    while length > SHORTEST and 2 * BATCH * length * FEWEST_STEPS > tokens:
+    while length > SHORTEST and (BATCH + mixed) * length * FEWEST_STEPS > tokens:
         length //= 2
-    short_step, long_step = 2 * BATCH * length, target + BATCH * length
+    short_step, long_step = (BATCH + mixed) * length, target + mixed * length
     if tokens < short_step + long_step:
         raise InputError(f"auto.tokens: a step of each stage takes {short_step + long_step:,} tokens: allow more")
     long_steps = max(int(LONG_SHARE * tokens / long_step), 1)
@@ -96,7 +99,7 @@ def _stages(
     both = {
         "corpora": practice,
         "final_lr_ratio": 0,
-        "mix": [{"seq_len": length, "batch": BATCH, "loss": ANCHOR_LOSS, "corpora": anchor}],
+        "mix": [{"seq_len": length} | part for part in mix],
     }
     short = {
         "seq_len": length,
@@ -116,7 +119,7 @@ def _stages(
         "loss": LONG_LOSS,
         "drills": {"per_4k": 8, "text_weight": 2},
     }
-    return [both | long, both | short]  # the other way round, answers at short lengths end up worse
+    return [both | short, both | long]  # short steps after the long ones would undo part of their retrieval
 
 
 def drawn_tokens(recipe: Recipe, corpus: str) -> int:

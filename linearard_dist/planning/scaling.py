@@ -7,8 +7,7 @@ from linearard_dist.config.schema import Rope
 from linearard_dist.errors import InputError
 from linearard_dist.models import rope
 
-# Scaled no further than the target, a model is blind to the start of a text of that length. More costs short text.
-SPARE_RANGE = 1.5
+SPARE_RANGE = 2  # scaled no further than the target, a model is blind to the start of a text of that length
 # Waves that turn fewer times than the first within the native length are slowed in full, and those that turn more
 # often than the second not at all. `llama3` scaling says that in a way that the most runtimes read alike.
 TURNS = (3, 19)

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from linearard_dist import progress
 from linearard_dist.data.documents import Messages
 from linearard_dist.data.quiz import quiz
+from linearard_dist.data.tokens import Vocabulary
 from linearard_dist.evaluation.template import Template
 from linearard_dist.planning.automatic import CHAT, QUIZ, TEXT
 from linearard_dist.planning.evaluation_memory import TokenBytes
@@ -35,6 +36,8 @@ class Author:
         self._template, self._rng = Template(tokenizer, None), np.random.default_rng([seed, 4])
         self._ends = sorted(self._template.ends())
         self._start = [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        bos = Vocabulary.of(tokenizer, len(tokenizer)).bos
+        self._opening = [] if bos is None else [bos]
         token = TokenBytes.of(model.config, model.dtype.itemsize)
         self._room = MEMORY_SHARE * (budget - model.get_memory_footprint()) / (token.branch + token.working)
         model.generation_config = transformers.GenerationConfig()
@@ -106,4 +109,5 @@ class Author:
         for _ in range(QUIZZES):
             shuffled = [passages[number] for number in self._rng.permutation(len(passages))]
             for first in range(0, len(shuffled), per_row):
-                yield quiz(shuffled[first : first + per_row], self._template.is_chat, self._rng)
+                row = quiz(shuffled[first : first + per_row], self._template.encode_within, self._rng)
+                yield {key: self._opening + values for key, values in row.items()}

@@ -59,7 +59,8 @@ def settle(recipe: Recipe, device: torch.device, hardware: Hardware, size: int) 
         raise InputError(f"model: {recipe.model} has no tokenizer, which the automatic recipe needs: write the stages")
     check_data(foreseen, tokenizer, plan.spec.vocab_size)
     run.check_recipe(recipe)
-    length, amounts = foreseen.stages[0].seq_len, {n: automatic.drawn_tokens(foreseen, n) // PASSES for n in pending}
+    length = min(stage.seq_len for stage in foreseen.stages)
+    amounts = {name: automatic.drawn_tokens(foreseen, name) // PASSES for name in pending}
     key = digest([fingerprint(recipe.model), recipe.seed, length, amounts])[:12]
     paths = {name: run.sampled.absolute() / f"{name}-{key}.jsonl" for name in pending}
     with run.lock(), progress.phase("Loading the teacher"):

@@ -1,5 +1,6 @@
+import re
+
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,17 +25,23 @@ def test_every_answer_stands_in_its_passage(words):
     assert all(answer and answer in passage and question.endswith("?") for question, answer in asked)
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
-def test_questions_come_after_their_passage_and_never_in_the_words_of_the_gate(as_chat):
-    row = quiz(PASSAGES, as_chat, np.random.default_rng(0))
-    text = "\n".join(turn["content"] for turn in row["messages"]) if as_chat else row["text"]
-    replies = [(text.index(line), line.removeprefix(f"{reply} ")) for line in text.splitlines() for _, reply in FRAMES
-               if line.startswith(f"{reply} ")]  # fmt: skip
-    assert len(replies) == QUESTIONS * len(PASSAGES)
-    assert all(answer in text[:place] for place, answer in replies)
-    assert all(passage in text for passage in PASSAGES)
+def as_characters(text):
+    return list(map(ord, text))
+
+
+def test_only_the_rest_of_an_answer_is_scored_and_its_passage_comes_first():
+    row = quiz(PASSAGES, as_characters, np.random.default_rng(0))
+    text = "".join(map(chr, row["input_ids"]))
+    scored = "".join("\n" if label == -100 else chr(label) for label in row["labels"])
+    answers = list(re.finditer(".+", scored))
+    assert len(answers) == QUESTIONS * len(PASSAGES)
+    for answer in answers:
+        before = text[: answer.start()]
+        assert before.endswith(tuple(f"\n{reply} " for _, reply in FRAMES))  # here the space is the first token
+        assert any(answer[0] in passage and passage in before for passage in PASSAGES)
     assert not any(words in text for words in ("Question:", "Answer:", qa.HEAD))
 
 
 def test_text_that_yields_no_question_is_kept():
-    assert quiz(["短い文。", "Too short."], False, np.random.default_rng(0)) == {"text": "短い文。\n\nToo short."}
+    row = quiz(["短い文。", "Too short."], as_characters, np.random.default_rng(0))
+    assert row == {"input_ids": as_characters("\n\n短い文。\n\nToo short."), "labels": [-100] * 18}

@@ -25,12 +25,13 @@ def settled(model, target, *overrides):
 def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
     corpora = "data.corpora={books: {source: 'builtin:pydoc', weight: 3}, chats: 'builtin:pydoc'}"
     recipe = settled(ROOT / "benchmarks/shapes/llama3-8b", "32k", corpora)
-    assert (recipe.rope.type, recipe.rope.factor, recipe.rope.temperature) == ("llama3", 6, 1.09)
+    assert (recipe.rope.type, recipe.rope.factor, recipe.rope.temperature) == ("llama3", 8, 1.09)
     assert (recipe.tune.method, max(stage.lr for stage in recipe.stages)) == ("lora", 6e-5)
     assert 0.99 * 2**22 < recipe.tokens <= 2**22
     assert any(stage.seq_len == 32768 and stage.loss.relation and stage.layers == "final" for stage in recipe.stages)
     for stage in recipe.stages:
-        (anchor,) = stage.mix
+        anchor, quiz = stage.mix
+        assert (list(quiz.corpora), "auto-quiz" in anchor.corpora) == (["auto-quiz"], False)
         assert list(stage.corpora) == ["books"]  # drills would spoil a chat
         assert anchor.corpora["books"] == 3 * anchor.corpora["chats"]
         assert (anchor.skip, anchor.drills, anchor.loss.lm) == (None, None, 0)
@@ -52,7 +53,7 @@ def test_any_target_and_budget_give_a_recipe_within_the_budget_or_a_refusal(asse
         assert "allow more" in str(error)
         assert tokens < target + 1024
         return
-    assert tokens - 1024 < recipe.tokens <= tokens
+    assert tokens - 5 * 128 < recipe.tokens <= tokens
     assert make_plan(recipe, 1, Hardware("cpu", 8, False)).spec.target_length == target
 
 
