@@ -75,3 +75,31 @@ def test_mixed_steps_prefetch_every_weight_and_give_the_same_bits(assets, tmp_pa
     for step in STEPS_WITH_NO_NEW_KIND:
         assert gathered[step]["ahead"] == gathered[step].total() > 0
     assert gathered_plainly[2]["on demand"] > 0.1 * gathered_plainly[2].total()
+
+
+def figures_and_plan(recipe, bundle_elements):
+    from benchmarks.prefetch import train
+    from linearard_dist.training import bundles
+
+    plan = make_plan(recipe, 2, Hardware("cpu", 8, False))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bundles, "BUNDLE_ELEMENTS", bundle_elements)
+        return train(plan, CPU, one_trace=False)[1], plan.parts[0].recompute
+
+
+@pytest.mark.parametrize("method", ["qkv", "lora"])
+def test_neither_bundles_nor_kept_attention_change_a_step(assets, tmp_path, on_both, method):
+    def trained(frozen, short_of_memory, bundle_elements=10**9):
+        keys = ["parallel={teachers: 0, sequence: 1}", tiny.small_buckets(tmp_path), f"tune.method={method}"]
+        keys += [f"memory.frozen={frozen}"]
+        stages = [{"seq_len": 32, "batch": 2, "steps": 3, "lr": 1e-3, "loss": {"relation": 1, "logit": 1}}]
+        recipe = assets.recipe(tmp_path, *keys, stages=stages)
+        needed = make_plan(recipe, 2, Hardware("cpu", 8, False)).parts[0].student_bytes
+        recipe = assets.recipe(tmp_path, *keys, f"memory.gib={(needed - short_of_memory) / 2**30}", stages=stages)
+        (figures, how), _ = on_both(figures_and_plan, [recipe, bundle_elements])
+        assert how.keep_attention == (short_of_memory > 0)
+        return torch.tensor(figures)
+
+    plain = trained("sharded", -64)
+    torch.testing.assert_close(trained("sharded", 64), plain, rtol=1e-5, atol=0)
+    torch.testing.assert_close(trained("resident", 64, bundle_elements=300), plain, rtol=1e-5, atol=0)
