@@ -65,7 +65,7 @@ def backward(
     qs, ks, qt, kt = (_widen(x) for x in (qs, ks, qt, kt))
     dq, dk = torch.empty_like(qs), torch.zeros_like(ks)
     kv_heads = ks.shape[1]
-    upstream = upstream if mask is None else upstream * mask[:, None]
+    upstream = upstream if mask is None else torch.where(mask[:, None], upstream, 0)
     for rows, cols in _blocks(qs, causal):
         g = _logits(qs, ks, rows, cols, mask, causal, scale).softmax(-1)
         g -= _logits(qt, kt, rows, cols, mask, causal, scale).softmax(-1)

@@ -21,9 +21,10 @@ def new_stats(q: Tensor) -> Tensor:
     return q.new_empty((4, batch, heads, padded_length(length)), dtype=torch.float32)
 
 
-def row_weights(stats: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+def row_weights(stats: Tensor, upstream: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """The upstream gradient as a factor per row, folded into the weights, and one for the whole result."""
     if not any(upstream.stride()):  # one number for all rows, as after a mean or a sum
         return stats[2:], upstream
+    upstream = upstream if mask is None else torch.where(mask[:, None], upstream, 0)
     peak = torch.linalg.vector_norm(upstream, float("inf")).clamp_min(1e-30)
     return stats[2:] * torch.nn.functional.pad(upstream / peak, (0, stats.shape[-1] - upstream.shape[-1])), peak

@@ -32,14 +32,15 @@ def relation_kl(
     Args:
         student: [batch, heads, T, D], with any strides. The gradient reaches only this tensor.
         teacher: the same shape.
-        mask: [batch, T], true for real tokens. Padding counts neither as a row nor as a column.
+        mask: [batch, T], true for real tokens. Padding counts neither as a row nor as a column. A floating-point mask
+            is read back from its device, to refuse an additive one.
         causal: whether row i sees only columns j ≤ i.
-        scale: 1/√D unless given.
+        scale: a constant, 1/√D unless given.
         reduction: "mean" over real tokens and heads, "sum", or "none" for [batch, heads, T] with zeros at padding.
         backend: "triton", "chunked" (plain PyTorch, any device), or "auto": Triton on a GPU and chunked elsewhere.
 
     Returns:
-        The loss in fp32 (fp64 for fp64 input), with the same bits on every run.
+        The loss in fp32 (fp64 for fp64 input), with the same bits on every run. It has no second derivative.
     """
     return _kl(student, None, teacher, None, mask, causal, scale, reduction, backend)
 
@@ -68,6 +69,8 @@ def attention_kl(
             f"keys {tuple(k_student.shape)} do not fit queries {tuple(q_student.shape)}: they need the same device, "
             "batch, length and head size, and a head count that divides the queries'"
         )
+    if k_student is q_student:  # torch.compile refuses to hand an autograd function one tensor twice
+        k_student = k_student.view_as(k_student)
     return _kl(q_student, k_student, q_teacher, k_teacher, mask, causal, scale, reduction, backend)
 
 
@@ -79,6 +82,34 @@ def _check_pair(student: Tensor, teacher: Tensor) -> None:
         raise ValueError(f"student and teacher must be floating point, got {student.dtype} and {teacher.dtype}")
     if student.device != teacher.device:
         raise ValueError(f"student and teacher must share a device, got {student.device} and {teacher.device}")
+
+
+@torch.library.custom_op("linearard::kl_mask", mutates_args=())
+def _from_float(mask: Tensor) -> Tensor:
+    """An operator, so that compiled code checks the values too. An additive mask without padding is all zeros."""
+    real = mask == 1
+    if mask.numel() and not real.any() & (real == mask).all():
+        raise ValueError(
+            "a floating-point mask must hold 1 for real tokens and 0 for padding, and at least one 1. "
+            "For an additive mask, pass `mask == 0`"
+        )
+    return real
+
+
+_from_float.register_fake(lambda mask: mask == 1)
+
+
+def _checked_scale(scale: float) -> float:
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise ValueError("scale gets no gradient: pass a number, and multiply the student by what is to be learned")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    return float(scale)
+
+
+def _savable(x: Tensor) -> Tensor:
+    """Autograd refuses to keep a tensor that was made in inference mode."""
+    return x.clone() if not torch.compiler.is_compiling() and x.is_inference() and torch.is_grad_enabled() else x
 
 
 def _wants_triton(backend: str, x: Tensor, dtype: torch.dtype) -> bool:
@@ -112,24 +143,25 @@ def _kl(
     batch, heads, length, head_dim = qs.shape
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    if scale is not None and not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, got {scale}")
+    scale = head_dim**-0.5 if scale is None else _checked_scale(scale)
     if mask is not None:
         if mask.shape != (batch, length):
             raise ValueError(f"mask must be [batch, T] = {(batch, length)}, got {tuple(mask.shape)}")
-        mask = mask.to(qs.device, torch.bool).contiguous()
+        mask = _from_float(mask.detach()) if mask.is_floating_point() else mask
+        mask = _savable(mask.to(qs.device, torch.bool).contiguous())
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in (qs, ks, qt, kt) if x is not None])
     triton = _wants_triton(backend, qs, dtype)
 
     def prepared(x: Tensor | None) -> Tensor | None:
         """Padding becomes zeros, so that whatever it holds cannot reach a product."""
-        x = x if x is None or x.dtype == dtype else x.to(dtype)
-        return x if x is None or mask is None else torch.where(mask[:, None, :, None], x, 0)
+        if x is None:
+            return None
+        x = x if x.dtype == dtype else x.to(dtype)
+        return _savable(x) if mask is None else torch.where(mask[:, None, :, None], x, 0)
 
     if qs.numel() == 0:
         rows = qs.sum(-1, dtype=kl_chunked.working_dtype(qs))
     else:
-        scale = head_dim**-0.5 if scale is None else scale
         tensors = (qs, ks, qt.detach(), None if kt is None else kt.detach())
         rows = RowKl.apply(*map(prepared, tensors), mask, causal, scale, triton)
     if reduction == "none":

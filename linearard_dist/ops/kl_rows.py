@@ -5,7 +5,7 @@ Keys of None mean a self-relation. All tensors have one dtype, and are zero at p
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def _backward(
         if not triton:
             dq, dk = kl_chunked.backward(upstream, qs, keys[0], qt, keys[1], mask, causal, scale)
             return [grad.to(qs.dtype) for grad in ([dq.add_(dk)] if ks is None else [dq, dk])]
-        weights, factor = kl_stats.row_weights(stats, upstream)
+        weights, factor = kl_stats.row_weights(stats, upstream, mask)
         if _suits_hopper(qs, ks, qt, causal):
             from linearard_dist.kernels import kl_hopper
 
@@ -104,6 +104,18 @@ def _backward_shapes(upstream: Tensor, stats: Tensor, qs: Tensor, ks: Tensor | N
     return [x.new_empty(x.shape) for x in (qs, ks) if x is not None]
 
 
+class _FinalGradient(torch.autograd.Function):
+    """Under `create_graph`, ties the gradient to its inputs. `once_differentiable` would let it pass for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(_backward(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
+        raise NotImplementedError("relation_kl and attention_kl have no second derivative")
+
+
 class RowKl(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -113,9 +125,7 @@ class RowKl(torch.autograd.Function):
         return rows
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (_backward_op if torch.compiler.is_compiling() else _backward)(
-            upstream, *ctx.saved_tensors, *ctx.options
-        )
+        eager = _FinalGradient.apply if torch.is_grad_enabled() else _backward
+        grads = (_backward_op if torch.compiler.is_compiling() else eager)(upstream, *ctx.saved_tensors, *ctx.options)
         return *grads, *[None] * (8 - len(grads))

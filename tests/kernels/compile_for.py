@@ -49,7 +49,7 @@ def launch_all(capability):
                                      (torch.bfloat16, 256, None), (torch.float32, 80, mask)]:  # fmt: skip
         x = torch.zeros(1, 2, 256, head_dim, dtype=dtype)
         rows, stats = kl_triton.forward(x, x, x, x, padding, True, 1.0)
-        saved = (stats, *kl_stats.row_weights(stats, rows))
+        saved = (stats, *kl_stats.row_weights(stats, rows, padding))
         kl_triton.backward((x, x), (x, x), *saved, padding, True, 1.0, as_query=True, as_key=True)
         grouped_attention.forward(x, x, x, x, x, 64)
         if capability == 90 and kl_hopper.supports(x, x):

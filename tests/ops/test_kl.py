@@ -56,6 +56,7 @@ def check(backend, device, dtype, *, length, dim, batch=2, kv_heads=2, group=Non
     if padding:  # whatever padding holds must not matter
         for x in (qs, ks, qt, kt):
             x.masked_fill_(~mask[:, None, :, None], torch.nan)
+        upstream.masked_fill_(~mask[:, None], torch.nan)
     students = [x.requires_grad_() for x in ([qs, ks] if group else [qs])]
     options = {"mask": mask, "causal": causal, "reduction": "none", "backend": backend}
     rows = attention_kl(qs, ks, qt, kt, **options) if group else relation_kl(qs, qt, **options)
@@ -184,6 +185,10 @@ def test_reductions_scale_and_gradient_routing():
         ({"teacher": torch.zeros(1, 2, 5, 8)}, "one shape"),
         ({"teacher": torch.zeros(1, 2, 4, 8, dtype=torch.long)}, "floating point"),
         ({"mask": torch.ones(4)}, r"\[batch, T\]"),
+        ({"mask": torch.tensor([[0, 0, 0, -torch.inf]])}, "additive"),
+        ({"mask": torch.zeros(1, 4)}, "additive"),
+        ({"mask": torch.tensor([[1, 1, 0.5, 0]])}, "1 for real tokens"),
+        ({"scale": torch.tensor(0.5, requires_grad=True)}, "scale gets no gradient"),
         ({"reduction": "average"}, "reduction"),
         ({"backend": "cuda"}, "backend"),
         ({"scale": -1.0}, "scale"),
@@ -193,6 +198,55 @@ def test_reductions_scale_and_gradient_routing():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         relation_kl(**{"student": torch.zeros(1, 2, 4, 8), "teacher": torch.zeros(1, 2, 4, 8)} | options)
+
+
+def test_a_float_mask_is_checked_in_compiled_code_too():
+    pair, mask = near_pair(1, 2, 9, 8), torch.arange(9)[None] < 6
+    compiled = torch.compile(relation_kl, fullgraph=True, backend="aot_eager")
+    assert compiled(*pair, mask=mask.float()) == relation_kl(*pair, mask=mask.float()) == relation_kl(*pair, mask=mask)
+    with pytest.raises(ValueError, match="additive"):
+        compiled(*pair, mask=mask.float().log())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+def test_a_bool_or_integer_mask_does_not_wait_for_the_gpu(dtype):
+    pair = near_pair(1, 2, 70, 64, device="cuda", dtype=torch.bfloat16)
+    mask = (torch.arange(70)[None] < 60).to("cuda", dtype)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        value_and_gradient(*pair, mask=mask)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_constant_tensor_serves_as_the_scale(kernel_device):
+    pair = near_pair(1, 2, 70, 64, device=kernel_device, dtype=fast_dtype(kernel_device))
+    found, expected = (value_and_gradient(*pair, scale=x, backend="triton") for x in (torch.tensor(0.25), 0.25))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_second_derivative_is_refused_and_the_first_is_not():
+    student, teacher = near_pair(1, 2, 9, 8)
+    (grad,) = torch.autograd.grad(relation_kl(student.requires_grad_(), teacher), student, create_graph=True)
+    assert torch.equal(grad, value_and_gradient(student, teacher)[1])
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.functional.hvp(lambda x: relation_kl(x, teacher), student, teacher)
+
+
+def test_compiled_code_takes_one_tensor_as_queries_and_keys():
+    pair = near_pair(1, 2, 9, 8)
+    compiled = torch.compile(lambda s, t: attention_kl(s, s, t, t), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(value_and_gradient(*pair, compiled), value_and_gradient(*pair))
+
+
+@pytest.mark.parametrize("mask", [None, torch.arange(9)[None] < 6])
+def test_the_teacher_and_the_mask_may_come_from_inference_mode(mask):
+    student, teacher = near_pair(1, 2, 9, 8)
+    expected = value_and_gradient(student, teacher, mask=mask)
+    with torch.inference_mode():
+        teacher, mask = teacher.clone(), None if mask is None else mask.clone()
+    torch.testing.assert_close(value_and_gradient(student, teacher, mask=mask), expected, rtol=0, atol=0)
 
 
 def test_key_heads_must_divide_query_heads():
