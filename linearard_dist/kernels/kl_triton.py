@@ -31,7 +31,7 @@ def _forward(
     heads, group, length, padded, scale2,
     CAUSAL: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr, WALK: tl.constexpr,
 ):  # fmt: skip
-    blocks = tl.cdiv(length, OWN)
+    blocks = padded // OWN
     pair = tl.program_id(0) // blocks
     first = (blocks - 1 - tl.program_id(0) % blocks) * OWN  # the longest rows start first
     batch, head = pair // heads, pair % heads
@@ -81,24 +81,25 @@ def _forward(
     value = gap / sum_t * 0.6931471805599453 + (tl.log(sum_s) - tl.log(sum_t))
     tl.store(kl + pair.to(tl.int64) * length + rows, tl.where(real_rows, value, 0.0), mask=rows < length)
     stats += pair.to(tl.int64) * padded + rows
-    tl.store(stats, top_s)
-    tl.store(stats + plane, top_t)
+    tl.store(stats, tl.where(real_rows, top_s, 0.0))
+    tl.store(stats + plane, tl.where(real_rows, top_t, 0.0))
     tl.store(stats + plane + plane, tl.where(real_rows, _HEADROOM / sum_s, 0.0))
     tl.store(stats + plane + plane + plane, tl.where(real_rows, _HEADROOM / sum_t, 0.0))
 
 
 @triton.jit
-def _difference(s, t, stats, weights, plane, index, scale2):
+def _difference(s, t, stats, plane, index, scale2):
     """upstream * (Ps - Pt) of a tile. `index` points at the softmax rows, as a column or as a row of offsets."""
     ps = tl.exp2(tl.fma(s, scale2, -tl.load(stats + index)))
     pt = tl.exp2(tl.fma(t, scale2, -tl.load(stats + plane + index)))
+    weights = stats + plane + plane
     return ps * tl.load(weights + index) - pt * tl.load(weights + plane + index)
 
 
 @triton.jit
 def _backward(
     own_s, far_s, own_t, far_t, own_s_strides, far_s_strides, own_t_strides, far_t_strides,
-    mask, stats, weights, plane, factor, out, out_strides, own_heads, far_heads, length, padded, scale2, gain,
+    mask, stats, plane, factor, out, out_strides, own_heads, far_heads, length, padded, scale2, gain,
     AS_QUERY: tl.constexpr, AS_KEY: tl.constexpr,
     CAUSAL: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr, WALK: tl.constexpr,
 ):  # fmt: skip
@@ -132,11 +133,11 @@ def _backward(
                     t = products(mine_t, load_tile(theirs_t, far_t_strides, cols, real, D, WIDTH))
                     g = tl.zeros([OWN, WALK], tl.float32)
                     if AS_QUERY and (ZONE < 2 or not CAUSAL):
-                        part = _difference(s, t, stats, weights, plane, own_index, scale2)
+                        part = _difference(s, t, stats, plane, own_index, scale2)
                         g += tl.where(cols[None, :] <= rows[:, None], part, 0.0) if CAUSAL and ZONE == 1 else part
                     if AS_KEY and (ZONE > 0 or not CAUSAL):
                         index = ((batch * far_heads + far_head).to(tl.int64) * padded + cols)[None, :]
-                        part = _difference(s, t, stats, weights, plane, index, scale2)
+                        part = _difference(s, t, stats, plane, index, scale2)
                         g += tl.where(cols[None, :] >= rows[:, None], part, 0.0) if CAUSAL and ZONE == 1 else part
                     if ZONE > 0 or mask is not None:
                         g = tl.where(real[None, :], g, 0.0)
@@ -167,8 +168,8 @@ def _options(x: Tensor, causal: bool) -> dict[str, int]:
     return {"CAUSAL": causal, "D": x.shape[-1], "WIDTH": padded_width(x.shape[-1]), **tiling(x)._asdict()}
 
 
-def _grid(x: Tensor) -> tuple[int]:
-    return (x.shape[0] * x.shape[1] * triton.cdiv(x.shape[2], tiling(x).OWN),)
+def _grid(x: Tensor, rows: int) -> tuple[int]:
+    return (x.shape[0] * x.shape[1] * triton.cdiv(rows, tiling(x).OWN),)
 
 
 def forward(
@@ -177,7 +178,7 @@ def forward(
     """KL of each row, [batch, heads, T], and the row statistics."""
     _, heads, length, _ = qs.shape
     kl, stats = qs.new_empty(qs.shape[:3], dtype=torch.float32), new_stats(qs)
-    _forward[_grid(qs)](
+    _forward[_grid(qs, stats.shape[-1])](
         qs, ks, qt, kt, qs.stride(), ks.stride(), qt.stride(), kt.stride(), mask, kl, stats, stats.stride(0),
         heads, heads // ks.shape[1], length, stats.shape[-1], scale * LOG2E, **_options(qs, causal),
     )  # fmt: skip
@@ -188,8 +189,8 @@ def backward(
     own: tuple[Tensor, Tensor],
     far: tuple[Tensor, Tensor],
     stats: Tensor,
-    weights: Tensor,
     factor: Tensor,
+    gain: float,
     mask: Tensor | None,
     causal: bool,
     scale: float,
@@ -197,13 +198,13 @@ def backward(
     as_query: bool,
     as_key: bool,
 ) -> Tensor:
-    """Gradient of the student's half of `own`. Both `own` and `far` are (student, teacher) pairs."""
+    """Gradient of the student's half of `own`, times `factor` and `gain`. `own` and `far` are (student, teacher)."""
     (own_s, own_t), (far_s, far_t) = own, far
     out = own_s.new_empty(own_s.shape)
-    _backward[_grid(own_s)](
+    _backward[_grid(own_s, own_s.shape[2])](
         own_s, far_s, own_t, far_t, own_s.stride(), far_s.stride(), own_t.stride(), far_t.stride(),
-        mask, stats, weights, stats.stride(0), factor, out, out.stride(),
-        own_s.shape[1], far_s.shape[1], own_s.shape[2], stats.shape[-1], scale * LOG2E, scale / HEADROOM,
+        mask, stats, stats.stride(0), factor, out, out.stride(),
+        own_s.shape[1], far_s.shape[1], own_s.shape[2], stats.shape[-1], scale * LOG2E, gain * scale / HEADROOM,
         AS_QUERY=as_query, AS_KEY=as_key, **_options(own_s, causal),
     )  # fmt: skip
     return out

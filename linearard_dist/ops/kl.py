@@ -161,11 +161,8 @@ def _kl(
 
     if qs.numel() == 0:
         rows = qs.sum(-1, dtype=kl_chunked.working_dtype(qs))
-    else:
-        tensors = (qs, ks, qt.detach(), None if kt is None else kt.detach())
-        rows = RowKl.apply(*map(prepared, tensors), mask, causal, scale, triton)
-    if reduction == "none":
-        return rows
-    if reduction == "sum":
-        return rows.sum()
-    return rows.sum() / (max(rows.numel(), 1) if mask is None else (mask.sum() * heads).clamp_min(1))
+        return rows if reduction == "none" else rows.sum()
+    tensors = map(prepared, (qs, ks, qt.detach(), None if kt is None else kt.detach()))
+    if mask is None or reduction != "mean":
+        return RowKl.apply(*tensors, mask, causal, scale, reduction, triton)
+    return RowKl.apply(*tensors, mask, causal, scale, "sum", triton) / (mask.sum() * heads).clamp_min(1)

@@ -39,6 +39,7 @@ def report(function, grid):
             "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         }
         print(json.dumps(row), flush=True)
+        return {(*grid, 1, 1): None}  # stands for a compiled kernel, which is indexed by its grid
 
     return compile_only
 
@@ -49,12 +50,15 @@ def launch_all(capability):
                                      (torch.bfloat16, 256, None), (torch.float32, 80, mask)]:  # fmt: skip
         x = torch.zeros(1, 2, 256, head_dim, dtype=dtype)
         rows, stats = kl_triton.forward(x, x, x, x, padding, True, 1.0)
-        saved = (stats, *kl_stats.row_weights(stats, rows, padding))
-        kl_triton.backward((x, x), (x, x), *saved, padding, True, 1.0, as_query=True, as_key=True)
+        saved = ((x, x), (x, x), *kl_stats.weighted(stats, rows, padding), 1.0, padding, True, 1.0)
+        kl_triton.backward(*saved, as_query=True, as_key=True)
         grouped_attention.forward(x, x, x, x, x, 64)
-        if capability == 90 and kl_hopper.supports(x, x):
-            kl_hopper.forward(x, x, padding, 1.0)
-            kl_hopper.backward(x, x, *saved, 1.0)
+        if capability == 90 and kl_hopper.supports(x):
+            kl_hopper.forward(x, x, x, x, padding, True, 1.0)
+            kl_hopper.backward(*saved, as_query=True, as_key=True)
+            if padding is not None:
+                kl_hopper.backward(*saved, as_query=True, as_key=False)
+                kl_hopper.backward(*saved, as_query=False, as_key=True)
     angles = torch.zeros(1, 1, 256, 40)
     elementwise.rotate(x, angles, angles, inverse=False)
     elementwise.swiglu(x, x)

@@ -98,6 +98,9 @@ def test_triton_matches_the_dense_formula_in_the_interpreter(case, dtype):
         (torch.bfloat16, {"length": 333, "dim": 80, "padding": "holes"}),
         (torch.float16, {"length": 515, "dim": 96}),
         (torch.bfloat16, {"length": 300, "dim": 256, "padding": "left"}),
+        (torch.bfloat16, {"length": 700, "dim": 256, "group": 2, "padding": "holes", "strided": True}),
+        (torch.float16, {"length": 515, "dim": 160}),
+        (torch.bfloat16, {"length": 1001, "dim": 128, "group": 4, "strided": True}),
         (torch.bfloat16, {"length": 515, "dim": 128, "causal": False}),
         (torch.bfloat16, {"length": 515, "dim": 64, "group": 3, "padding": "right"}),
         (torch.float16, {"length": 200, "dim": 7, "strided": True}),
@@ -127,13 +130,13 @@ def fast_dtype(device):
 
 
 @pytest.mark.parametrize("backend", ["chunked", "triton"])
-@pytest.mark.parametrize("half", [False, True])
-def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half):
-    student, teacher = near_pair(1, 2, 150, 64, device=kernel_device)
+@pytest.mark.parametrize(("half", "dim"), [(False, 64), (True, 64), (True, 256)])
+def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half, dim):
+    student, teacher = near_pair(1, 2, 150, dim, device=kernel_device)
     sizes = torch.rand(2, 1, 2, 150, 1, generator=torch.Generator().manual_seed(1)).to(kernel_device) * 1500
     dtype = fast_dtype(kernel_device) if half else torch.float32
     student, teacher = (((x + 1) * size).to(dtype) for x, size in zip((student, teacher), sizes, strict=True))
-    assert (student.double() @ student.double().mT).max() / 8 > 1e6
+    assert (student.double() @ student.double().mT).max() / dim**0.5 > 1e6
     loss, grad = value_and_gradient(student, teacher, backend=backend)
     expected, expected_grad = value_and_gradient(
         student.double(), teacher, lambda s, t: dense.attention_kl(s, s, t, t).mean()
@@ -141,6 +144,45 @@ def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half)
     assert dense.relative_error(loss, expected) < 1e-4
     assert dense.relative_error(grad, expected_grad) < GRADIENT_TOLERANCE[dtype]
     assert relation_kl(student, student, backend=backend) == 0
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+def test_padding_stays_hidden_where_every_logit_is_far_below_zero(kernel_device, backend):
+    dtype = fast_dtype(kernel_device)
+    x = 3 * torch.stack(near_pair(2, 1, 2, 200, 64, device=kernel_device, dtype=dtype))
+    x[:, 0, ..., 0], x[:, 1, ..., 0] = 32, -32  # [model, queries or keys, ...]
+    at = torch.arange(200, device=kernel_device)[None]
+    mask = (at > 130) & (at % 5 > 0)
+    rows, grad = value_and_gradient(*x, lambda s, t: attention_kl(*s, *t, mask=mask, reduction="none", backend=backend))
+    expected, expected_grad = value_and_gradient(*x.double(), lambda s, t: dense.attention_kl(*s, *t, mask))
+    assert dense.relative_error(rows, expected) < 1e-4
+    assert grad.isfinite().all()
+    assert dense.relative_error(grad[..., 1:], expected_grad[..., 1:]) < GRADIENT_TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_calls_of_one_shape_each_use_their_own_values(kernel_device, backend, reduction):
+    dtype = fast_dtype(kernel_device)
+    first, second = near_pair(1, 2, 70, 64, device=kernel_device, dtype=dtype)
+    for student, teacher, scale in ((first, second, 0.1), (second, first, 0.2)):
+        options = {"scale": scale, "reduction": reduction, "backend": backend}
+        loss = relation_kl(x := student.clone().requires_grad_(), teacher, **options)
+        rows = dense.attention_kl(exact := student.double().requires_grad_(), exact, teacher, teacher, scale=scale)
+        expected = getattr(rows, reduction)()
+        (100 * (loss + expected)).backward()
+        assert dense.relative_error(loss, expected) < 1e-4
+        assert dense.relative_error(x.grad, exact.grad) < GRADIENT_TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_may_get_its_inputs_in_another_layout():
+    """Offloading hands them back contiguous, so the portable kernel's statistics reach Hopper's."""
+    pair = near_pair(1, 2, 140, 256, device="cuda", dtype=torch.bfloat16)
+    expected = value_and_gradient(*pair)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        found = value_and_gradient(*(x.mT.contiguous().mT for x in pair))
+    assert dense.relative_error(found[1], expected[1].double()) < GRADIENT_TOLERANCE[torch.bfloat16]
 
 
 @pytest.mark.parametrize("backend", ["chunked", "triton"])
