@@ -23,6 +23,7 @@ def finish(figure: Figure, name: str) -> None:
 
 def kernel() -> None:
     sweep = [row for row in read("kernel") if row["shape"][::2] == [32, 128] and "," not in row["name"]]
+    sweep = [row for row in sweep if row["name"] != "attention_kl"]  # timed at one length only
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     for axes, key, label in zip(figure.subplots(1, 2), ("ms", "peak_mib"), ("milliseconds", "peak MiB"), strict=True):
         for name in dict.fromkeys(row["name"] for row in sweep):
