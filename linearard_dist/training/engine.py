@@ -7,10 +7,12 @@ parallelism either: it averages gradients over all students, and `backward` turn
 
 import contextlib
 import copy
+import functools
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import deepspeed
 import torch
@@ -22,6 +24,7 @@ from linearard_dist.errors import InputError
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs.checkpoints import AddTensor, Checkpoint
 from linearard_dist.training import zero_internals
+from linearard_dist.training.bundles import Bundle, Bundler
 
 
 def connect(plan: Plan) -> None:
@@ -65,24 +68,38 @@ class Engine:
         self, plan: Plan, owners: list[nn.Module], weights: Mapping[str, nn.Parameter], resume: Checkpoint | None
     ) -> None:
         """`owners` are all modules that hold parameters, and `weights` the parameters that are trained."""
-        self._weights, self._students = weights, plan.layout.students
+        self._students = plan.layout.students
+        self._bundler = Bundler(owners, weights) if plan.memory.resident else None
+        if self._bundler:
+            self._bundles = self._bundler.bundles
+        else:
+            self._bundles = [Bundle(one, {name: zero_internals.whole_shape(one)}) for name, one in weights.items()]
+        parameters = [bundle.parameter for bundle in self._bundles]
         if resume:
-            for name, parameter in weights.items():
-                with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                    parameter.data.copy_(resume.tensor("weight", name))
+            for bundle in self._bundles:
+                saved = bundle.join(functools.partial(resume.tensor, "weight"))
+                with deepspeed.zero.GatheredParameters(bundle.parameter, modifier_rank=0):
+                    bundle.parameter.data.copy_(saved.view_as(bundle.parameter))
         settings = plan.recipe.optimizer
         optimizer = torch.optim.AdamW(
-            weights.values(), betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
+            parameters, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
         )
-        if plan.memory.resident:
-            owners = [owner for owner in owners if any(parameter.requires_grad for parameter in owner.parameters())]
-        self._engine = deepspeed.initialize(model=_Managed(owners), optimizer=optimizer, config=plan.memory.zero)[0]
+        managed = self._bundler or _Managed(owners)
+        self._engine = deepspeed.initialize(model=managed, optimizer=optimizer, config=plan.memory.zero)[0]
+        self._traces = zero_internals.Traces(self._engine)
         if resume:
             self._restore(resume)
 
-    def accumulate(self, compute: Callable[[], Tensor]) -> None:
-        """Add the gradient of this rank's share of the loss, which `compute` returns."""
+    def accumulate(self, compute: Callable[[], Tensor], kind: Hashable) -> None:
+        """Add the gradient of this rank's share of the loss, which `compute` returns.
+
+        Micro-batches of one `kind` use the modules in one order, so all but the first have their weights prefetched.
+        Every student must name the same kind.
+        """
+        self._traces.follow(kind)
         self._engine.backward(self._engine(compute) * self._students, scale_wrt_gas=False)
+        if self._bundler:
+            self._bundler.take_back()
 
     def step(self, lr: float) -> float:
         """Clip and update. Gives the gradient's norm before clipping: NaN if the update was refused as non-finite."""
@@ -94,25 +111,31 @@ class Engine:
     def reset_optimizer(self) -> None:
         zero_internals.reset_adam(self._engine, 0)
 
+    def count_gathers(self) -> Counter[str]:
+        """A running count of the weights' elements that are gathered `ahead` and `on demand`."""
+        return zero_internals.count_gathers(self._engine)
+
     def gather_state(self, add: AddTensor) -> None:
         """Hand all weights and moments to `add`, as whole fp32 tensors. A collective: every student must call it."""
-        for name, parameter in self._weights.items():
-            add("weight", name, zero_state.safe_get_full_fp32_param(parameter))
-            for moment in zero_internals.MOMENTS:
-                add(moment, name, zero_state.safe_get_full_optimizer_state(parameter, moment))
+        for bundle in self._bundles:
+            wholes = {"weight": zero_state.safe_get_full_fp32_param(bundle.parameter)}
+            wholes |= {m: zero_state.safe_get_full_optimizer_state(bundle.parameter, m) for m in zero_internals.MOMENTS}
+            for kind, whole in wholes.items():
+                for name, view in bundle.split(whole):
+                    add(kind, name, view)
 
     def _restore(self, resume: Checkpoint) -> None:
-        def own_part(kind: str, name: str) -> Tensor:
+        def own_part(kind: str, bundle: Bundle) -> Tensor:
             # DeepSpeed's setters for whole tensors fail on a size that the world size does not divide.
-            flat = resume.tensor(kind, name).flatten()
+            flat = bundle.join(functools.partial(resume.tensor, kind))
             padded = nn.functional.pad(flat, (0, -len(flat) % self._students))
             return padded.chunk(self._students)[torch.distributed.get_rank()]
 
         zero_internals.reset_adam(self._engine, resume.steps_in_stage)
-        for name, parameter in self._weights.items():
-            zero_state.safe_set_local_fp32_param(parameter, own_part("weight", name))
+        for bundle in self._bundles:
+            zero_state.safe_set_local_fp32_param(bundle.parameter, own_part("weight", bundle))
             for moment in zero_internals.MOMENTS:
-                zero_state.safe_set_local_optimizer_state(parameter, own_part(moment, name), moment)
+                zero_state.safe_set_local_optimizer_state(bundle.parameter, own_part(moment, bundle), moment)
 
     def close(self) -> None:
         self._engine.destroy()
