@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from linearard_dist.kernels import elementwise, grouped_attention, kl_hopper, kl_stats, kl_triton
+from linearard_dist.kernels import elementwise, grouped_attention, kl_hopper, kl_stats, kl_triton, vocabulary
 
 
 class AbsentGpu:
@@ -63,6 +63,8 @@ def launch_all(capability):
     elementwise.rotate(x, angles, angles, inverse=False)
     elementwise.swiglu(x, x)
     elementwise.swiglu_backward(x, x, x)
+    logits, ids = torch.zeros(4, 5000, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.long)
+    vocabulary.losses(logits, logits, ids, torch.ones(4), torch.ones(4, dtype=torch.bool), 1, 1)
 
 
 if __name__ == "__main__":

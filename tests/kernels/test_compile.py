@@ -23,6 +23,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
             "kl_triton._backward",
             "grouped_attention._attend",
             "elementwise._rotate",
+            "vocabulary._losses",
         } <= names
         assert ("kl_hopper._backward" in names) == (capability == 90)
         for kernel in kernels:
