@@ -56,6 +56,7 @@ def check(backend, device, dtype, *, length, dim, batch=2, kv_heads=2, group=Non
     if padding:  # whatever padding holds must not matter
         for x in (qs, ks, qt, kt):
             x.masked_fill_(~mask[:, None, :, None], torch.nan)
+        upstream.masked_fill_(~mask[:, None], torch.nan)
     students = [x.requires_grad_() for x in ([qs, ks] if group else [qs])]
     options = {"mask": mask, "causal": causal, "reduction": "none", "backend": backend}
     rows = attention_kl(qs, ks, qt, kt, **options) if group else relation_kl(qs, qt, **options)
@@ -97,6 +98,9 @@ def test_triton_matches_the_dense_formula_in_the_interpreter(case, dtype):
         (torch.bfloat16, {"length": 333, "dim": 80, "padding": "holes"}),
         (torch.float16, {"length": 515, "dim": 96}),
         (torch.bfloat16, {"length": 300, "dim": 256, "padding": "left"}),
+        (torch.bfloat16, {"length": 700, "dim": 256, "group": 2, "padding": "holes", "strided": True}),
+        (torch.float16, {"length": 515, "dim": 160}),
+        (torch.bfloat16, {"length": 1001, "dim": 128, "group": 4, "strided": True}),
         (torch.bfloat16, {"length": 515, "dim": 128, "causal": False}),
         (torch.bfloat16, {"length": 515, "dim": 64, "group": 3, "padding": "right"}),
         (torch.float16, {"length": 200, "dim": 7, "strided": True}),
@@ -126,13 +130,13 @@ def fast_dtype(device):
 
 
 @pytest.mark.parametrize("backend", ["chunked", "triton"])
-@pytest.mark.parametrize("half", [False, True])
-def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half):
-    student, teacher = near_pair(1, 2, 150, 64, device=kernel_device)
+@pytest.mark.parametrize(("half", "dim"), [(False, 64), (True, 64), (True, 256)])
+def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half, dim):
+    student, teacher = near_pair(1, 2, 150, dim, device=kernel_device)
     sizes = torch.rand(2, 1, 2, 150, 1, generator=torch.Generator().manual_seed(1)).to(kernel_device) * 1500
     dtype = fast_dtype(kernel_device) if half else torch.float32
     student, teacher = (((x + 1) * size).to(dtype) for x, size in zip((student, teacher), sizes, strict=True))
-    assert (student.double() @ student.double().mT).max() / 8 > 1e6
+    assert (student.double() @ student.double().mT).max() / dim**0.5 > 1e6
     loss, grad = value_and_gradient(student, teacher, backend=backend)
     expected, expected_grad = value_and_gradient(
         student.double(), teacher, lambda s, t: dense.attention_kl(s, s, t, t).mean()
@@ -140,6 +144,45 @@ def test_logits_of_a_million_stay_finite_and_right(kernel_device, backend, half)
     assert dense.relative_error(loss, expected) < 1e-4
     assert dense.relative_error(grad, expected_grad) < GRADIENT_TOLERANCE[dtype]
     assert relation_kl(student, student, backend=backend) == 0
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+def test_padding_stays_hidden_where_every_logit_is_far_below_zero(kernel_device, backend):
+    dtype = fast_dtype(kernel_device)
+    x = 3 * torch.stack(near_pair(2, 1, 2, 200, 64, device=kernel_device, dtype=dtype))
+    x[:, 0, ..., 0], x[:, 1, ..., 0] = 32, -32  # [model, queries or keys, ...]
+    at = torch.arange(200, device=kernel_device)[None]
+    mask = (at > 130) & (at % 5 > 0)
+    rows, grad = value_and_gradient(*x, lambda s, t: attention_kl(*s, *t, mask=mask, reduction="none", backend=backend))
+    expected, expected_grad = value_and_gradient(*x.double(), lambda s, t: dense.attention_kl(*s, *t, mask))
+    assert dense.relative_error(rows, expected) < 1e-4
+    assert grad.isfinite().all()
+    assert dense.relative_error(grad[..., 1:], expected_grad[..., 1:]) < GRADIENT_TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_calls_of_one_shape_each_use_their_own_values(kernel_device, backend, reduction):
+    dtype = fast_dtype(kernel_device)
+    first, second = near_pair(1, 2, 70, 64, device=kernel_device, dtype=dtype)
+    for student, teacher, scale in ((first, second, 0.1), (second, first, 0.2)):
+        options = {"scale": scale, "reduction": reduction, "backend": backend}
+        loss = relation_kl(x := student.clone().requires_grad_(), teacher, **options)
+        rows = dense.attention_kl(exact := student.double().requires_grad_(), exact, teacher, teacher, scale=scale)
+        expected = getattr(rows, reduction)()
+        (100 * (loss + expected)).backward()
+        assert dense.relative_error(loss, expected) < 1e-4
+        assert dense.relative_error(x.grad, exact.grad) < GRADIENT_TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_may_get_its_inputs_in_another_layout():
+    """Offloading hands them back contiguous, so the portable kernel's statistics reach Hopper's."""
+    pair = near_pair(1, 2, 140, 256, device="cuda", dtype=torch.bfloat16)
+    expected = value_and_gradient(*pair)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        found = value_and_gradient(*(x.mT.contiguous().mT for x in pair))
+    assert dense.relative_error(found[1], expected[1].double()) < GRADIENT_TOLERANCE[torch.bfloat16]
 
 
 @pytest.mark.parametrize("backend", ["chunked", "triton"])
@@ -184,6 +227,10 @@ def test_reductions_scale_and_gradient_routing():
         ({"teacher": torch.zeros(1, 2, 5, 8)}, "one shape"),
         ({"teacher": torch.zeros(1, 2, 4, 8, dtype=torch.long)}, "floating point"),
         ({"mask": torch.ones(4)}, r"\[batch, T\]"),
+        ({"mask": torch.tensor([[0, 0, 0, -torch.inf]])}, "additive"),
+        ({"mask": torch.zeros(1, 4)}, "additive"),
+        ({"mask": torch.tensor([[1, 1, 0.5, 0]])}, "1 for real tokens"),
+        ({"scale": torch.tensor(0.5, requires_grad=True)}, "scale gets no gradient"),
         ({"reduction": "average"}, "reduction"),
         ({"backend": "cuda"}, "backend"),
         ({"scale": -1.0}, "scale"),
@@ -193,6 +240,55 @@ def test_reductions_scale_and_gradient_routing():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         relation_kl(**{"student": torch.zeros(1, 2, 4, 8), "teacher": torch.zeros(1, 2, 4, 8)} | options)
+
+
+def test_a_float_mask_is_checked_in_compiled_code_too():
+    pair, mask = near_pair(1, 2, 9, 8), torch.arange(9)[None] < 6
+    compiled = torch.compile(relation_kl, fullgraph=True, backend="aot_eager")
+    assert compiled(*pair, mask=mask.float()) == relation_kl(*pair, mask=mask.float()) == relation_kl(*pair, mask=mask)
+    with pytest.raises(ValueError, match="additive"):
+        compiled(*pair, mask=mask.float().log())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+def test_a_bool_or_integer_mask_does_not_wait_for_the_gpu(dtype):
+    pair = near_pair(1, 2, 70, 64, device="cuda", dtype=torch.bfloat16)
+    mask = (torch.arange(70)[None] < 60).to("cuda", dtype)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        value_and_gradient(*pair, mask=mask)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_constant_tensor_serves_as_the_scale(kernel_device):
+    pair = near_pair(1, 2, 70, 64, device=kernel_device, dtype=fast_dtype(kernel_device))
+    found, expected = (value_and_gradient(*pair, scale=x, backend="triton") for x in (torch.tensor(0.25), 0.25))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_second_derivative_is_refused_and_the_first_is_not():
+    student, teacher = near_pair(1, 2, 9, 8)
+    (grad,) = torch.autograd.grad(relation_kl(student.requires_grad_(), teacher), student, create_graph=True)
+    assert torch.equal(grad, value_and_gradient(student, teacher)[1])
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.functional.hvp(lambda x: relation_kl(x, teacher), student, teacher)
+
+
+def test_compiled_code_takes_one_tensor_as_queries_and_keys():
+    pair = near_pair(1, 2, 9, 8)
+    compiled = torch.compile(lambda s, t: attention_kl(s, s, t, t), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(value_and_gradient(*pair, compiled), value_and_gradient(*pair))
+
+
+@pytest.mark.parametrize("mask", [None, torch.arange(9)[None] < 6])
+def test_the_teacher_and_the_mask_may_come_from_inference_mode(mask):
+    student, teacher = near_pair(1, 2, 9, 8)
+    expected = value_and_gradient(student, teacher, mask=mask)
+    with torch.inference_mode():
+        teacher, mask = teacher.clone(), None if mask is None else mask.clone()
+    torch.testing.assert_close(value_and_gradient(student, teacher, mask=mask), expected, rtol=0, atol=0)
 
 
 def test_key_heads_must_divide_query_heads():
