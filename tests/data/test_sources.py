@@ -116,7 +116,7 @@ def test_a_single_column_needs_no_quotes_and_other_encodings_are_an_option(tmp_p
         ("a.csv", b"id,text\n1,fine\n2,has, a comma\n", "line 3: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "line 2: broken CSV"),
         ("a.csv", b"1,no header\n", "is a header with a column 'text'"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999)[:-30], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999, mtime=0)[:-30], "cannot be read"),
         ("a.parquet", b"PAR1 and then nothing", "not a readable Parquet"),
         ("a.docx", b"PK", "no data in a known format"),
     ],
