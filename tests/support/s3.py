@@ -5,15 +5,15 @@ import itertools
 import logging
 import threading
 
-import s3fs
-from moto.server import create_backend_app
-from werkzeug.serving import make_server
-
 SAFE = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": "/dev/null", "AWS_SHARED_CREDENTIALS_FILE": "/dev/null"}
 
 
 class Server:
     def __init__(self):
+        import s3fs  # not at the top, so that `pytest -m gpu` collects without these
+        from moto.server import create_backend_app
+        from werkzeug.serving import make_server
+
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._moto, self._numbers = create_backend_app("s3"), itertools.count()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
