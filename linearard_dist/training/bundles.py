@@ -1,7 +1,7 @@
 """Trained weights as ZeRO-3 sees them: each by itself, or many joined into one flat parameter.
 
-ZeRO-3's hooks take the host about a millisecond a weight in every micro-batch, which is three times a small model's
-whole step on the GPU. Where every student keeps the weights whole anyway, it need not know them apart.
+ZeRO-3's hooks take the host about a millisecond a weight in every micro-batch, which a small model's step waits
+for. Where every student keeps the weights whole anyway, it need not know them apart.
 """
 
 from collections.abc import Callable, Iterator, Mapping
