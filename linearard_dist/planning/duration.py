@@ -10,7 +10,7 @@ from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.parallel.layout import Layout
 
-FLOPS = 500e12  # of one H100, by this count, in the slowest of the steps in benchmarks/results/step.json
+FLOPS = 580e12  # of one H100, by this count: the 7B and 8B steps in benchmarks/results/step.json give 534 to 632
 EXCHANGE_COST = 0.03  # assumed slow-down for each doubling of the sequence-parallel size
 CROSSING_COST = 0.5  # and for a sequence group that spans nodes
 
