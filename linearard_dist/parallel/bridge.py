@@ -4,7 +4,6 @@ The teacher posts a header to the store. The student checks it against its own s
 start the transfer. So no NCCL kernel spins while a peer is busy, and every wait can time out with the peer's name.
 """
 
-import json
 import queue
 import threading
 import time
@@ -56,7 +55,7 @@ class Sender:
                     self._peers.wait(f"take/{sample}/{student}", student, "to take a sequence", consume=True)
                     if payload.numel():
                         transfers.append(self._group.send([payload], student, 0))
-                    self._peers.launch.store.delete_key(f"ready/{sample}/{student}")  # here it holds up no step
+                    self._peers.withdraw(f"ready/{sample}/{student}")  # here it holds up no step
                 for transfer in transfers:
                     transfer.wait()
                 if device.type == "cuda":
@@ -99,9 +98,8 @@ class Receiver:
         while taken < len(wanted):
             with self.waiting:
                 ready = self._ready(wanted[taken:])
-            keys = [f"take/{header.sample}/{peers.rank}" for _, header in ready]
             # The answers go first: NCCL's first `recv` from a teacher blocks until that one sends.
-            peers.launch.store.multi_set(keys, [json.dumps(None)] * len(keys))  # type: ignore[attr-defined]
+            peers.post_all([f"take/{header.sample}/{peers.rank}" for _, header in ready])
             rows = zip(buffer[taken:], ready, strict=False)
             transfers += [self._group.recv([row], teacher, 0) for row, (teacher, _) in rows if row.numel()]
             taken += len(ready)
@@ -114,14 +112,11 @@ class Receiver:
         return finish
 
     def _ready(self, wanted: Sequence[tuple[int, Header]]) -> Sequence[tuple[int, Header]]:
-        """All of `wanted` if the teachers are that far ahead, which takes two trips to the store. Otherwise the first,
-        when it comes: a teacher may have no room for the next until that is taken."""
-        peers, store = self._peers, self._peers.launch.store
+        """All of `wanted` if the teachers are that far ahead. Otherwise the first, when it comes: a teacher
+        may have no room for the next until that is taken."""
+        peers = self._peers
         keys = [f"ready/{header.sample}/{peers.rank}" for _, header in wanted]
-        if store.check(keys):
-            posted = [json.loads(value) for value in store.multi_get(keys)]
-        else:
-            posted = [peers.wait(keys[0], wanted[0][0], "to send a sequence")]
+        posted = peers.posted(keys) or [peers.wait(keys[0], wanted[0][0], "to send a sequence")]
         for (teacher, header), theirs in zip(wanted, posted, strict=False):
             if Header(*theirs) != header:
                 raise JobError(

@@ -46,6 +46,17 @@ class Peers:
     def post(self, key: str, value: Any = None) -> None:
         self._store.set(key, json.dumps(value))
 
+    def post_all(self, keys: list[str]) -> None:
+        """As `post` with no value, in one trip to the store."""
+        self._store.multi_set(keys, [json.dumps(None)] * len(keys))  # type: ignore[attr-defined]
+
+    def posted(self, keys: list[str]) -> list[Any] | None:
+        """Their values if all are there, in two trips to the store."""
+        return list(map(json.loads, self._store.multi_get(keys))) if self._store.check(keys) else None
+
+    def withdraw(self, key: str) -> None:
+        self._store.delete_key(key)
+
     def wait(self, key: str, sender: int, what: str, *, consume: bool = False, at_least: float = 0) -> Any:
         """The value that `sender` posts under `key`. It polls, because a blocking call would lock out the heartbeat."""
         patience, silence, began = max(self.timeout + GRACE_SECONDS, at_least), Silence(), time.monotonic()
@@ -59,7 +70,7 @@ class Peers:
             time.sleep(min(0.0002 + waited / 200, 0.05))
         value = json.loads(self._store.get(key))
         if consume:
-            self._store.delete_key(key)
+            self.withdraw(key)
         return value
 
     def share(self, key: str, value: Any, what: str) -> Any:
