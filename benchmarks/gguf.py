@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 import transformers
 
-HEAD_ROWS = 512  # of logits at a time
+from linearard_dist.evaluation.runner import running
+from linearard_dist.evaluation.subject import Machine
 
 
 def in_llama_cpp(program: Path, gguf: Path, text: Path, tokens: int, threads: int) -> float:
@@ -25,14 +26,10 @@ def in_llama_cpp(program: Path, gguf: Path, text: Path, tokens: int, threads: in
     return float(found[1])
 
 
-@torch.no_grad()
-def in_transformers(name: str, ids: torch.Tensor) -> float:
-    """`ids` are [T]. The head is applied by hand, so this suits no family that caps or scales its logits."""
+def in_transformers(name: str, ids: list[int]) -> float:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, local_files_only=True)
-    half, head = len(ids) // 2, model.get_output_embeddings()
-    hidden, labels = model.base_model(ids[None], use_cache=False)[0][0, half:-1], ids[half + 1 :]
-    tiles = zip(hidden.split(HEAD_ROWS), labels.split(HEAD_ROWS), strict=True)
-    losses = torch.cat([torch.nn.functional.cross_entropy(head(x), y, reduction="none") for x, y in tiles])
+    with running(model, Machine.local().budget) as runner:
+        losses = runner.read([ids], [len(ids) // 2 + 1])[0].losses
     return round(losses.double().mean().exp().item(), 4)
 
 
@@ -49,7 +46,7 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.export, local_files_only=True)
-    ids = torch.tensor(tokenizer(arguments.text.read_bytes().decode(), verbose=False)["input_ids"][: arguments.tokens])
+    ids = tokenizer(arguments.text.read_bytes().decode(), verbose=False)["input_ids"][: arguments.tokens]
     result = {
         "tokens": arguments.tokens,
         "llama.cpp": in_llama_cpp(

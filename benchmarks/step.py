@@ -22,14 +22,11 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.data.tokens import Vocabulary
-from linearard_dist.models import hub
-from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.hardware import GIB
-from linearard_dist.planning.automatic import Findings, automatic_recipe
 from linearard_dist.planning.plan import Hardware, Plan, make_plan
-from linearard_dist.planning.scaling import choose_scaling
 from linearard_dist.planning.schedule import steps
 from linearard_dist.training import engine
+from linearard_dist.training.settling import foresee
 from linearard_dist.training.student import Student
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -50,15 +47,15 @@ CASES = {  # a built-in recipe, a shape, and overrides
 ORDINARY = ("7b-4k", "1.7b-auto")  # transformers has no teacher that is valid at 32K
 
 
-def recipe_for(name: str, shape: str, overrides: list[str]) -> Recipe:
-    """Of the automatic recipe, eight steps of the stage that has the most."""
+def recipe_for(name: str, shape: str, overrides: list[str], hardware: Hardware) -> Recipe:
+    """Of the automatic recipe, eight steps of the stage that has the most, with its anchor and without its quiz."""
     overrides = [f"model={SHAPES / shape}", *overrides]
     if name != "auto":
         return load_recipe(name, overrides)
     asked = load_recipe({"output": "unused", "rope": {"target_length": "32k"}, "stages": "auto"}, overrides)
-    scaled = asked.model_copy(update={"rope": choose_scaling(asked.rope, hub.read_config(asked.model))})
-    tree = automatic_recipe(scaled, read_spec(scaled), Findings(0.02, frozenset(), {})).model_dump(exclude_unset=True)
+    tree = foresee(asked, hardware)[0].model_dump(exclude_unset=True)
     stage = max(tree["stages"], key=lambda stage: stage["steps"])
+    stage["mix"] = stage["mix"][:1]
     for part in (stage, *stage["mix"]):
         del part["corpora"]
     return load_recipe(tree | {"data": {"source": "builtin:pydoc"}, "stages": [stage | {"steps": 8, "warmup": 0}]})
@@ -100,10 +97,10 @@ def main() -> None:
     require_gpu()
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    results = []
+    results, hardware = [], Hardware.of(DEVICE)
     for case in arguments.case or CASES:
         name, shape, overrides = CASES[case]
-        plan = make_plan(recipe_for(name, shape, [*overrides, *arguments.overrides]), 1, Hardware.of(DEVICE))
+        plan = make_plan(recipe_for(name, shape, [*overrides, *arguments.overrides], hardware), 1, hardware)
         ordinary = functools.partial(time_ordinary_loop, build=functools.partial(random_model, plan))
         for label, loop in {"student": time_student, **({"ordinary": ordinary} if case in ORDINARY else {})}.items():
             gc.collect()
