@@ -1,10 +1,13 @@
 """RoPE and SwiGLU, each as one pass over memory."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from linearard_dist.kernels.launch import Launcher, traits
 from linearard_dist.kernels.tiles import head_of, load_tile, store_tile
 
 ROTARY_TOKENS = 32
@@ -16,8 +19,8 @@ def _rotate(
     x, cos, sin, out, x_strides, angle_strides, out_strides, heads, length,
     SIGN: tl.constexpr, HALF: tl.constexpr, WIDTH: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    head, batch = tl.program_id(0) % heads, tl.program_id(1)
-    tokens = tl.program_id(0) // heads * TOKENS + tl.arange(0, TOKENS)
+    head, block, blocks = tl.program_id(0) % heads, tl.program_id(0) // heads, tl.cdiv(length, TOKENS)
+    batch, tokens = block // blocks, block % blocks * TOKENS + tl.arange(0, TOKENS)
     real = tokens < length
     c = load_tile(head_of(cos, angle_strides, batch, head), angle_strides, tokens, real, HALF, WIDTH)
     s = load_tile(head_of(sin, angle_strides, batch, head), angle_strides, tokens, real, HALF, WIDTH) * SIGN
@@ -28,16 +31,22 @@ def _rotate(
     store_tile(out + HALF, out_strides, tokens, real, high * c + low * s, HALF, WIDTH)
 
 
+_launch_rotate = Launcher(_rotate)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool) -> Tensor:
     """x is [batch, heads, T, D]; cos and sin are fp32 [batch or 1, 1, T, half], and turn the first 2 * half of D."""
     batch, heads, length, head_dim = x.shape
     half = cos.shape[-1]
-    cos, sin = (angle.expand(batch, heads, length, half) for angle in (cos, sin))
-    assert cos.stride() == sin.stride()
+    angle_strides = cos.expand(batch, heads, length, half).stride()
+    assert cos.shape == sin.shape and cos.stride() == sin.stride()
     out = x.new_empty(batch, length, heads, head_dim).transpose(1, 2)
-    _rotate[(heads * triton.cdiv(length, ROTARY_TOKENS), batch)](
-        x, cos, sin, out, x.stride(), cos.stride(), out.stride(), heads, length,
-        SIGN=-1 if inverse else 1, HALF=half, WIDTH=triton.next_power_of_2(half), TOKENS=ROTARY_TOKENS,
+    _launch_rotate(
+        batch * heads * math.ceil(length / ROTARY_TOKENS),
+        (x, cos, sin, out),
+        (x.stride(), angle_strides, out.stride(), heads, length,
+         -1 if inverse else 1, half, 1 << (half - 1).bit_length(), ROTARY_TOKENS),
+        traits(x, cos, sin),
     )  # fmt: skip
     if 2 * half < head_dim:
         out[..., 2 * half :] = x[..., 2 * half :]
@@ -60,14 +69,18 @@ def _swiglu(gate, up, upstream, out, d_up, size, BLOCK: tl.constexpr):
         tl.store(d_up + index, d * g, mask=inside)
 
 
+_launch_swiglu, _launch_swiglu_backward = Launcher(_swiglu), Launcher(_swiglu)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up, for contiguous tensors."""
-    out = torch.empty_like(gate)
-    _swiglu[(triton.cdiv(gate.numel(), SWIGLU_BLOCK),)](gate, up, None, out, None, gate.numel(), SWIGLU_BLOCK)
+    out, size = torch.empty_like(gate), gate.numel()
+    _launch_swiglu(math.ceil(size / SWIGLU_BLOCK), (gate, up, None, out, None), (size, SWIGLU_BLOCK), traits(gate, up))
     return out
 
 
 def swiglu_backward(gate: Tensor, up: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
-    _swiglu[(triton.cdiv(gate.numel(), SWIGLU_BLOCK),)](gate, up, upstream, d_gate, d_up, gate.numel(), SWIGLU_BLOCK)
+    d_gate, d_up, size = torch.empty_like(gate), torch.empty_like(up), gate.numel()
+    tensors = gate, up, upstream, d_gate, d_up
+    _launch_swiglu_backward(math.ceil(size / SWIGLU_BLOCK), tensors, (size, SWIGLU_BLOCK), traits(gate, up, upstream))
     return d_gate, d_up

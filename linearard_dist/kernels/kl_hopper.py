@@ -16,8 +16,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from linearard_dist.kernels.kl_launch import Descriptor, Launcher
 from linearard_dist.kernels.kl_stats import HEADROOM, new_stats, padded_length
+from linearard_dist.kernels.launch import Descriptor, Launcher
 from linearard_dist.kernels.tiles import FAR_BELOW, LOG2E, padded_width
 
 GROUP_ROWS = gl.constexpr(64)

@@ -32,6 +32,17 @@ def test_swiglu_and_its_gradient(kernel_device):
     torch.testing.assert_close(gradients, list(torch.autograd.grad(expected, (gate, up), upstream)))
 
 
+def test_a_repeated_launch_heeds_alignment_and_dtype(kernel_device):
+    torch.manual_seed(0)
+    angles = Angles(*torch.randn(2, 1, 1, 32, 16))
+    for offset, dtype in [(0, torch.float32), (0, torch.float32), (1, torch.float32), (0, torch.float16)] * 2:
+        x = torch.randn(2048 + offset, device=kernel_device)[offset:].view(1, 2, 32, 32)
+        up = torch.randn(x.shape, device=kernel_device, dtype=dtype)
+        turned = elementwise.rotate(x, *(part.to(kernel_device) for part in angles), inverse=False)
+        torch.testing.assert_close(turned.cpu(), rotate(x.cpu(), angles))
+        torch.testing.assert_close(elementwise.swiglu(x, up).cpu(), swiglu(x.cpu(), up.cpu()))
+
+
 @pytest.mark.parametrize("near", [1, 37, 150, 400])
 @pytest.mark.parametrize("half", [False, True])
 def test_grouped_attention(kernel_device, near, half, monkeypatch):

@@ -1,8 +1,9 @@
-"""Launching with little work on the host, which is what a KL of a few thousand tokens waits for."""
+"""Launching with little work on the host, which is what a small model, or a KL of few tokens, waits for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 REMEMBERED = 256
@@ -15,6 +16,11 @@ class Descriptor(TensorDescriptor):
         pass
 
 
+def traits(*tensors: Tensor) -> Hashable:
+    """What Triton specialises a pointer on."""
+    return tuple((x.dtype, x.data_ptr() % 16) for x in tensors)
+
+
 class Launcher:
     """Calls a compiled kernel directly, once Triton has chosen it for the same grid, sizes, dtype and device."""
 
@@ -22,16 +28,17 @@ class Launcher:
         self._kernel, self._options = kernel, options
         self._chosen: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def __call__(self, programs: int, data: tuple[Any, ...], sizes: tuple[Any, ...]) -> None:
+    def __call__(self, programs: int, data: tuple[Any, ...], sizes: tuple[Any, ...], variant: Hashable = None) -> None:
         """The kernel's arguments are `data` (tensors, descriptors and floats) and then `sizes` (integers, constants).
 
-        `sizes` and the first tensor's dtype must settle all that Triton specialises `data` on: types, tile shapes,
-        which items are None, and alignment to 16 bytes.
+        `sizes`, `variant` and the first tensor's dtype must settle all that Triton specialises `data` on: types, tile
+        shapes, which items are None, and alignment to 16 bytes.
         """
-        key = (programs, sizes, data[0].dtype, data[0].get_device())
+        key = (programs, sizes, variant, data[0].dtype, data[0].get_device())
         if chosen := self._chosen.get(key):
             chosen(*data, *sizes)
             return
         if len(self._chosen) == REMEMBERED:
             self._chosen.clear()
-        self._chosen[key] = self._kernel[(programs,)](*data, *sizes, **self._options)[programs, 1, 1]
+        if compiled := self._kernel[(programs,)](*data, *sizes, **self._options):  # the interpreter compiles nothing
+            self._chosen[key] = compiled[programs, 1, 1]
