@@ -10,12 +10,11 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from linearard_dist.config.values import as_list
 from linearard_dist.errors import InputError
 from linearard_dist.models import rope
-from linearard_dist.ops.attention import FASTEST_FIRST
+from linearard_dist.ops.attention import fastest_first
 from linearard_dist.ops.vocabulary import tile_rows
 from linearard_dist.planning.evaluation_memory import CHUNK_TOKENS, TokenBytes
 
@@ -44,7 +43,7 @@ def running(model: Any, budget: float) -> Iterator["Runner"]:
         torch.backends.cuda.enable_cudnn_sdp(inputs[0].shape[1] >= CUDNN_TOKENS)
 
     hook = model.get_input_embeddings().register_forward_pre_hook(choose)
-    with torch.inference_mode(), sdpa_kernel(FASTEST_FIRST, set_priority=True), hook:
+    with torch.inference_mode(), fastest_first(), hook:
         yield Runner(model, budget)
 
 

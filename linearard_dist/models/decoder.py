@@ -19,7 +19,13 @@ from linearard_dist.models.positions import Positions
 from linearard_dist.models.recompute import Context, Recompute, recomputed
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.models.takeover import AROUND_LAYER, ATTENTION, Forward, call_with
-from linearard_dist.ops.attention import causal_attention, grouped_attention, packed_attention, within_documents
+from linearard_dist.ops.attention import (
+    causal_attention,
+    fastest_first,
+    grouped_attention,
+    packed_attention,
+    within_documents,
+)
 from linearard_dist.ops.elementwise import in_halves, rotate
 from linearard_dist.parallel.exchange import gather_heads, gather_tokens
 from linearard_dist.parallel.shard import Shard, Tap
@@ -61,7 +67,7 @@ class Decoder:
                 raise _AllTapped
             return out["hidden"]
 
-        with contextlib.suppress(_AllTapped):
+        with contextlib.suppress(_AllTapped), fastest_first():
             found[final] = call_with(AROUND_LAYER, around_layer, self._body, tokens[:, shard.tokens])
         return found
 

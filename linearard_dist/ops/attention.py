@@ -1,8 +1,10 @@
 """Causal attention in linear memory. Q is [batch, heads, T, D]; K and V may have fewer heads."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -23,6 +25,21 @@ FASTEST_FIRST = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
+_ORDERED = ContextVar("ordered", default=False)
+
+
+@contextlib.contextmanager
+def fastest_first() -> Iterator[None]:
+    """Orders SDPA's kernels. That is slow on the host but free within itself, so a forward pass pays for it once."""
+    if _ORDERED.get():
+        yield
+        return
+    outside = _ORDERED.set(True)
+    try:
+        with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+            yield
+    finally:
+        _ORDERED.reset(outside)
 
 
 @functools.cache
@@ -64,7 +81,7 @@ def causal_attention(
     if q.is_cuda and (window or q.dtype == torch.float32):  # the kernel that serves these takes no grouped heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=k.shape[1] < q.shape[1])
-    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+    with fastest_first():
         if window is None:
             return attend(q, k, v, is_causal=True)
         blocks = []

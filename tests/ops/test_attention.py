@@ -30,6 +30,16 @@ def test_causal_attention_and_its_gradient(device, backend, window, monkeypatch)
         assert dense.relative_error(value, reference.double()) < (1e-2 if device == "cuda" else 1e-5)
 
 
+def test_the_order_of_kernels_holds_until_the_outermost_context_ends():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        for _ in range(2):
+            with attention.fastest_first():
+                with attention.fastest_first():
+                    pass
+                assert torch.backends.cuda.cudnn_sdp_enabled()
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_grouped_attention_builds_nothing_quadratic():
     x = torch.randn(1, 1, 8192, 8)
     with dense.largest_tensor() as largest:
