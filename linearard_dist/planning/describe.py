@@ -43,6 +43,8 @@ def _why_no_teachers(plan: Plan) -> str:
         reason = f"fewer students would need {size(other.student_bytes)} each"
     elif other.crosses_nodes > plan.crosses_nodes:
         reason = "with ranks of its own, a sequence group would span nodes"
+    elif other.offloads > plan.offloads:
+        reason = "fewer students would have to keep their layers' inputs in host memory"
     else:
         reason = f"with ranks of its own, training would take {other.seconds / plan.seconds - 1:.0%} longer"
     return f"\n        The teacher runs inside the students: {reason}"

@@ -82,6 +82,10 @@ class Plan:
         return max(self.hardware.nodes, default=self.layout.size)
 
     @property
+    def offloads(self) -> bool:
+        return any(part.recompute.offload for part in self.parts)
+
+    @property
     def host_bytes(self) -> float:
         inputs = sum({self.memory.offloaded(part.part, part.micro_batch, part.recompute) for part in self.parts})
         return footprint.host_bytes(self.recipe, self.memory, self.node_ranks, inputs)
@@ -145,10 +149,9 @@ def choose_plan(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) 
 
 def _merit(plan: Plan) -> tuple[float, bool, bool, float]:
     """Less is better: the memory that is lacking, then a sequence group across nodes, offloading, and the time."""
-    offloads = any(part.recompute.offload for part in plan.parts)
-    on_host = plan.host_bytes - plan.hardware.host_gib * GIB if offloads else 0
+    on_host = plan.host_bytes - plan.hardware.host_gib * GIB if plan.offloads else 0
     lacking = max(plan.student_bytes - plan.budget, plan.teacher_bytes - plan.budget, on_host, 0)
-    return lacking, plan.crosses_nodes, offloads, plan.seconds / (1 + TEACHER_PREMIUM * bool(plan.teacher_bytes))
+    return lacking, plan.crosses_nodes, plan.offloads, plan.seconds / (1 + TEACHER_PREMIUM * bool(plan.teacher_bytes))
 
 
 def _open_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelSpec) -> Iterator[Plan]:

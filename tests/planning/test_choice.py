@@ -87,6 +87,7 @@ def test_teachers_get_ranks_of_their_own_or_the_plan_says_why_not(planned):
     assert planned("8b", 4096, 48, 6, "stages.0.loss={lm: 1}").layout.teachers == 0
     assert "inside the students: on a rank of its own it would need 13" in describe.summary(planned("70b", 4096, 8, 16))
     assert "% longer" in describe.summary(planned("8b", 4096, 48, 2))
+    assert "fewer students would have to keep" in describe.summary(planned("8b", 2**18, 1, 3))
 
 
 def test_a_teacher_runs_a_round_of_micro_batches_ahead_if_it_has_the_room(planned):
