@@ -52,6 +52,12 @@ def as_graph(run: Callable[[], object]) -> Callable[[], object]:
     return graph.replay
 
 
+def time_in_turn(runs: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, dict[str, float]]:
+    """The median round of each. A card slows down as it warms, so what is timed first and once has an edge."""
+    timings = [{name: time_gpu(run) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: sorted((each[name] for each in timings), key=lambda row: row["ms"])[rounds // 2] for name in runs}
+
+
 def time_gpu(run: Callable[[], object], seconds: float = 0.3) -> dict[str, float]:
     """Milliseconds a call by device events, after a warm-up, and the memory that a call adds."""
 

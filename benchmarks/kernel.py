@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common import RESULTS, as_graph, require_gpu, save, time_gpu
+from benchmarks.common import RESULTS, as_graph, require_gpu, save, time_in_turn
 from linearard_dist import attention_kl, relation_kl
 from linearard_dist.ops.attention import causal_attention, find_flash
 
@@ -91,7 +91,7 @@ def main() -> None:
     shapes = QUICK if arguments.quick else SWEEP + SHAPES
     for shape in (shape for shape in shapes if shape[1] <= arguments.max_length):
         steps = contenders(shape, others, dense=not arguments.graphs, quick=arguments.quick)
-        rows = {name: time_gpu(as_graph(step) if arguments.graphs else step) for name, step in steps}
+        rows = time_in_turn({name: as_graph(step) if arguments.graphs else step for name, step in steps})
         for name, row in rows.items():
             ratio = round(row["ms"] / rows["cuDNN attention"]["ms"], 3)
             results.append({"name": name, "shape": shape, "over_cudnn": ratio, **row})

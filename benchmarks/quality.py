@@ -161,16 +161,18 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=3, help="rows at once")
     parser.add_argument("--gib", type=float, default=20, help="the memory of each")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="written only on a GPU")
+    parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="updated only on a GPU")
     arguments = parser.parse_intermixed_args()
-    rows = []
+    kept = json.loads(arguments.output.read_text())["results"] if arguments.output.exists() else []
+    rows = {row["row"]: row for row in kept if torch.cuda.is_available()}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for done in as_completed([pool.submit(measure, label, arguments) for label in arguments.row or ROWS]):
-            rows = sorted([*rows, done.result()], key=lambda row: list(ROWS).index(row["row"]))
+            rows[done.result()["row"]] = done.result()
+            ordered = [rows[label] for label in ROWS if label in rows]
             print(f"Measured: {done.result()['row']}", flush=True)
             if torch.cuda.is_available():
-                save(arguments.output, rows)
-    print(table(rows))
+                save(arguments.output, ordered)
+    print(table(ordered))
 
 
 if __name__ == "__main__":

@@ -48,14 +48,13 @@ ORDINARY = ("7b-4k", "1.7b-auto")  # transformers has no teacher that is valid a
 
 
 def recipe_for(name: str, shape: str, overrides: list[str], hardware: Hardware) -> Recipe:
-    """Of the automatic recipe, eight steps of the stage that has the most, with its anchor and without its quiz."""
+    """Of the automatic recipe, eight steps of the stage that has the most. All its batches draw from one text."""
     overrides = [f"model={SHAPES / shape}", *overrides]
     if name != "auto":
         return load_recipe(name, overrides)
     asked = load_recipe({"output": "unused", "rope": {"target_length": "32k"}, "stages": "auto"}, overrides)
     tree = foresee(asked, hardware)[0].model_dump(exclude_unset=True)
     stage = max(tree["stages"], key=lambda stage: stage["steps"])
-    stage["mix"] = stage["mix"][:1]
     for part in (stage, *stage["mix"]):
         del part["corpora"]
     return load_recipe(tree | {"data": {"source": "builtin:pydoc"}, "stages": [stage | {"steps": 8, "warmup": 0}]})
