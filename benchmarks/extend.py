@@ -11,16 +11,19 @@ from typing import Any
 from benchmarks.common import record
 from benchmarks.quality import SMALL, held_out
 
+PHASES = ("Loading the teacher", "The teacher writes", "Scanning", "Evaluating the teacher", "Evaluating the untrained",
+          "Loading the student", "Training", "Exporting", "Evaluating the trained")  # fmt: skip
+
 
 def timed(name: str, words: list[str], output: Path) -> dict[str, Any]:
-    """With the second at which each line of its output came, up to a line's first colon."""
+    """With the second at which each phase began."""
     began, timeline = time.monotonic(), {}
     command = [sys.executable, "-m", "linearard_dist", *words, f"output={output}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         for line in process.stdout or ():
             print(line, end="", flush=True)
-            if line.startswith(("Loading", "The teacher writes", "Scanning", "Evaluating", "Training", "Export")):
-                timeline.setdefault(line.split(":")[0].split(" (")[0].strip(), round(time.monotonic() - began))
+            for phase in filter(line.startswith, PHASES):
+                timeline.setdefault(phase, round(time.monotonic() - began))
     if process.returncode:
         raise SystemExit(process.returncode)
     seconds, ready = round(time.monotonic() - began), json.loads((output / "eval.json").read_text())["ready"]
@@ -29,7 +32,7 @@ def timed(name: str, words: list[str], output: Path) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of text that docs/evaluation.md describes")
+    parser.add_argument("data", type=Path, help="the folder of text that docs/results.md describes")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for both commands")
     parser.add_argument("--alone", action="store_true", help="without the baseline")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"), help="benchmarks.quality takes them up")

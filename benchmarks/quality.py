@@ -6,6 +6,7 @@ What is in --runs already is kept, so the command can be stopped and started aga
 import argparse
 import json
 import multiprocessing
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -155,14 +156,16 @@ def table(rows: list[Tree]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of text that docs/evaluation.md describes")
+    parser.add_argument("data", type=Path, help="the folder of text that docs/results.md describes")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every recipe")
     parser.add_argument("--row", action="append", choices=ROWS)
     parser.add_argument("--jobs", type=int, default=3, help="rows at once")
-    parser.add_argument("--gib", type=float, default=20, help="the memory of each")
+    parser.add_argument("--gib", type=float, default=18, help="the memory of each")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
     parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="updated only on a GPU")
     arguments = parser.parse_intermixed_args()
+    # Against fragmentation, with which a row can hold 1.6 times what it uses, and leave its neighbours short.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     kept = json.loads(arguments.output.read_text())["results"] if arguments.output.exists() else []
     rows = {row["row"]: row for row in kept if torch.cuda.is_available()}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
