@@ -66,7 +66,8 @@ def _watch(ranks: list[Any], links: list[Connection], store: Store, stop: thread
     """Relay the ranks' logs until all have ended, and raise the first cause of failure."""
     causes: list[JobError] = []
     pulse, failing = Silence(), Silence()
-    while links or any(rank.exitcode is None for rank in ranks):
+    codes: list[int | None] = [None] * len(ranks)
+    while links or None in codes:
         ready: Any = multiprocessing.connection.wait(links, BEAT_SECONDS)
         for link in ready:
             try:
@@ -74,15 +75,16 @@ def _watch(ranks: list[Any], links: list[Connection], store: Store, stop: thread
             except (EOFError, OSError):
                 links.remove(link)
         store.add("stop", int(stop.is_set()))
-        for number, rank in enumerate(ranks):
-            if (rank.exitcode or 0) < 0:
-                raise RankLostError(f"{name_in(store, number)} was killed by {signal.Signals(-rank.exitcode).name}")
-        failed = any(rank.exitcode for rank in ranks)
+        codes = [rank.exitcode for rank in ranks]  # once a round, since a rank can end between two looks
+        for number, code in enumerate(codes):
+            if code and code < 0:
+                raise RankLostError(f"{name_in(store, number)} was killed by {signal.Signals(-code).name}")
+        failed = any(codes)
         if failing.seconds(failed) > LAST_WORDS_SECONDS and failed:
             break
-        if not failed and ranks[0].exitcode is None:  # the ranks watch each other, and a lone one has no neighbour
+        if not failed and codes[0] is None:  # the ranks watch each other, and a lone one has no neighbour
             check_pulse(pulse, beats(store, 0), timeout, name_in(store, 0))
-    if failed_ranks := [number for number, rank in enumerate(ranks) if rank.exitcode]:
+    if failed_ranks := [number for number, code in enumerate(codes) if code]:
         raise causes[0] if causes else RankLostError(f"{name_in(store, failed_ranks[0])} exited early")
 
 
