@@ -64,7 +64,9 @@ def test_a_suspended_job_carries_on_and_ctrl_c_through_a_closed_pipe_leaves_a_ch
     assert_stopped_with_a_checkpoint(run)
 
 
-def test_a_dropped_terminal_leaves_a_checkpoint(command, run):
+def test_a_dropped_terminal_leaves_a_checkpoint(command, run, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     ours, theirs = pty.openpty()
     with command(stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
