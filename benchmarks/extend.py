@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import record
-from benchmarks.quality import SMALL, held_out
+from benchmarks.quality import SMALL, data_key, held_out
 
 PHASES = ("Loading the teacher", "The teacher writes", "Scanning", "Evaluating the teacher", "Evaluating the untrained",
           "Loading the student", "Training", "Exporting", "Evaluating the trained")  # fmt: skip
@@ -38,15 +38,15 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"), help="benchmarks.quality takes them up")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_intermixed_args()
-    books = {"source": str(arguments.data / "books-train.jsonl.gz"), "validation": held_out(arguments.data, "books")}
     commands = {
-        "extend": ["extend", SMALL, "--to", "32k", f"data={json.dumps({'corpora': {'books': books}})}"],
-        **({} if arguments.alone else {"smollm2-135m": ["train", "smollm2-135m", f"data={json.dumps(books)}"]}),
+        "extend": ["extend", SMALL, "--to", "32k"],
+        **({} if arguments.alone else {"smollm2-135m": ["train", "smollm2-135m"]}),
     }
     outputs = {name: arguments.runs / name / "run" for name in commands}
     if taken := [output for output in outputs.values() if output.exists()]:
         raise SystemExit(f"Error: {taken[0]} exists, and would be resumed: choose other --runs")
-    keys, results = [f"eval.qa={held_out(arguments.data, 'qa')}", *arguments.overrides], []
+    gates_alone = ["eval.tasks=[]", f"eval.qa={held_out(arguments.data, 'qa')}"]  # as `extend` evaluates by default
+    keys, results = [data_key(arguments.data, ("books",)), *gates_alone, *arguments.overrides], []
     for name, words in commands.items():
         results.append(timed(name, [*words, *keys], outputs[name]))
         print(results[-1], flush=True)
