@@ -49,7 +49,12 @@ def as_graph(run: Callable[[], object]) -> Callable[[], object]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return graph.replay
+
+    def replay(inputs: object = run) -> None:
+        """A graph knows its inputs only by address, so they must live as long as it does."""
+        graph.replay()
+
+    return replay
 
 
 def time_in_turn(runs: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, dict[str, float]]:
