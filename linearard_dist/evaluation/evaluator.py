@@ -29,7 +29,7 @@ from linearard_dist.evaluation.suite import Suite
 from linearard_dist.hashing import digest
 from linearard_dist.models.fingerprint import weights_hash
 
-REVISION = 4  # raise it with any change to what a gate's `measure` gives, or old records are reused
+REVISION = 5  # raise it with any change to what a gate's `measure` gives, or old records are reused
 TEACHER = "teacher"
 UNTRAINED = "untrained"
 

@@ -22,6 +22,7 @@ MAX_BATCH = 64
 BATCH_SHARE = 0.6  # of the memory that the weights leave
 BATCH_BYTES = {"cuda": 1 << 35, "cpu": 1 << 29}  # more gains no speed
 CUDNN_TOKENS = 512
+PACK_TOKENS = 2048  # in one pass after a shared prefix. Its mask has a row for each, and a column for each key
 
 Tokens = Sequence[int] | np.ndarray
 T = TypeVar("T")
@@ -39,11 +40,12 @@ class TokenScores(NamedTuple):
 def open_runner(model: Any, budget: float) -> Iterator["Runner"]:
     """cuDNN attention is the fastest on a prompt, but plans anew for each shape, which makes it slow on few tokens."""
 
-    def choose(_: Any, inputs: tuple[Tensor, ...]) -> None:
-        torch.backends.cuda.enable_cudnn_sdp(inputs[0].shape[1] >= CUDNN_TOKENS)
+    def choose(_: Any, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> None:
+        tokens = inputs[0] if inputs else options["input_ids"]
+        is_pack = getattr(options.get("attention_mask"), "ndim", None) == 4
+        torch.backends.cuda.enable_cudnn_sdp(tokens.shape[1] >= CUDNN_TOKENS and not is_pack)
 
-    hook = model.get_input_embeddings().register_forward_pre_hook(choose)
-    with torch.inference_mode(), fastest_first(), hook:
+    with torch.inference_mode(), fastest_first(), model.register_forward_pre_hook(choose, with_kwargs=True):
         yield Runner(model, budget)
 
 
@@ -75,6 +77,7 @@ class Runner:
         masked = getattr(config, "sliding_window", None) or (device_type == "cuda" and model.dtype == torch.float32)
         scaling = rope.parameters_of(config).get("rope_type")
         self._chunk = CHUNK_TOKENS if masked and scaling not in ("dynamic", "longrope") else None
+        self._can_pack = _obeys_mask_and_positions(config)
 
     def batches(self, items: Sequence[T], length: int, after: int = 0) -> Iterator[Sequence[T]]:
         """As many at a time as fit, for rows of `length` tokens that follow a prefix of `after`."""
@@ -83,28 +86,27 @@ class Runner:
         return (items[start : start + size] for start in range(0, len(items), size))
 
     def prefill(self, tokens: Tokens) -> Any:
-        """The cache of a prefix, which any number of calls to `score` and `generate_after` can share."""
+        """The cache of a prefix, which any number of calls to `score_after` and `generate_after` can share."""
         if (cache := self._forward(self._tensor([tokens]), None, use_cache=True)[1]) is None:
             raise InputError(
                 "this model keeps no cache for questions to share: set eval.needles=0 eval.lookups=0 eval.questions=0"
             )
         return cache
 
-    def score(self, rows: Sequence[Tokens], starts: Sequence[int], prefix: Any = None) -> list[TokenScores]:
-        """How well the model predicts each row from its start, at least 1, to its end."""
-        tokens = self._tensor(rows)
-        cache = self._branch(prefix, len(rows))
-        hidden = self._forward(tokens, cache, use_cache=cache is not None)[0]
-        del cache
-        spans = [(n, start, len(row)) for n, (row, start) in enumerate(zip(rows, starts, strict=True))]
-        states = torch.cat([hidden[n, start - 1 : stop - 1] for n, start, stop in spans])
-        labels = torch.cat([tokens[n, start:stop] for n, start, stop in spans])
-        tiles = [
-            self._score_tile(*tile) for tile in zip(states.split(self._tile), labels.split(self._tile), strict=True)
-        ]
-        losses, choices = (torch.cat(column).cpu() for column in zip(*tiles, strict=True))
-        sizes = [stop - start for _, start, stop in spans]
-        return list(map(TokenScores, losses.split(sizes), choices.split(sizes), (choices == labels.cpu()).split(sizes)))
+    def score(self, rows: Sequence[Tokens], starts: Sequence[int]) -> list[TokenScores]:
+        """How well the model predicts each row of one batch, from its start, at least 1, to its end."""
+        return self._score_batch(None, rows, starts)
+
+    def score_after(self, prefix: Any, rows: Sequence[Tokens], starts: Sequence[int]) -> list[TokenScores]:
+        """Like `score`, for any number of rows that all follow the cached `prefix`."""
+        pairs = list(zip(rows, starts, strict=True))
+        longest = max(map(len, rows))
+        if self._can_pack:
+            size = max(PACK_TOKENS // longest, 1)
+            packs = (pairs[first : first + size] for first in range(0, len(pairs), size))
+            return [own for pack in packs for own in self._score_pack(prefix, *zip(*pack, strict=True))]
+        batches = self.batches(pairs, longest, prefix.get_seq_length())
+        return [own for batch in batches for own in self._score_batch(prefix, *zip(*batch, strict=True))]
 
     def generate(self, prompts: Sequence[Tokens], count: int, stop_ids: Sequence[int] = ()) -> list[list[int]]:
         """Greedy replies of `count` tokens, or up to and with the first of `stop_ids`."""
@@ -138,6 +140,41 @@ class Runner:
             if all(len(reply) == count or set(reply) & set(stop_ids) for reply in replies):
                 return [_until_stop(reply, stop_ids) for reply in replies]
 
+    def _score_batch(self, prefix: Any, rows: Sequence[Tokens], starts: Sequence[int]) -> list[TokenScores]:
+        tokens = self._tensor(rows)
+        hidden = self._forward(tokens, self._branch(prefix, len(rows)), use_cache=prefix is not None)[0]
+        return self._scores(hidden, tokens, rows, starts)
+
+    def _score_pack(self, prefix: Any, rows: Sequence[Tokens], starts: Sequence[int]) -> list[TokenScores]:
+        """Run the rows as one sequence, in which each sees the prefix and itself alone. So the cache is not copied."""
+        tokens = self._tensor(rows)
+        cached = prefix.get_seq_length()
+        places = torch.arange(tokens.numel(), device=tokens.device)
+        row_numbers = places // tokens.shape[1]
+        is_visible = (row_numbers[:, None] == row_numbers).tril()
+        mask = torch.zeros(len(places), cached + len(places), dtype=self.model.dtype, device=tokens.device)
+        mask[:, cached:].masked_fill_(~is_visible, torch.finfo(mask.dtype).min)
+        positions = cached + places % tokens.shape[1]
+        hidden, _ = self._forward_chunk(
+            tokens.view(1, -1), prefix, use_cache=True, attention_mask=mask[None, None], position_ids=positions[None]
+        )
+        prefix.crop(-len(places))
+        return self._scores(hidden.view(*tokens.shape, -1), tokens, rows, starts)
+
+    def _scores(
+        self, hidden: Tensor, tokens: Tensor, rows: Sequence[Tokens], starts: Sequence[int]
+    ) -> list[TokenScores]:
+        """`hidden` and `tokens` hold the rows with their padding."""
+        spans = [(n, start, len(row)) for n, (row, start) in enumerate(zip(rows, starts, strict=True))]
+        states = torch.cat([hidden[n, start - 1 : stop - 1] for n, start, stop in spans])
+        labels = torch.cat([tokens[n, start:stop] for n, start, stop in spans])
+        tiles = [
+            self._score_tile(*tile) for tile in zip(states.split(self._tile), labels.split(self._tile), strict=True)
+        ]
+        losses, choices = (torch.cat(column).cpu() for column in zip(*tiles, strict=True))
+        sizes = [stop - start for _, start, stop in spans]
+        return list(map(TokenScores, losses.split(sizes), choices.split(sizes), (choices == labels.cpu()).split(sizes)))
+
     def _branch(self, prefix: Any, rows: int) -> Any:
         """A copy of a prefix's cache for each of `rows`, or None for no prefix."""
         cache = copy.deepcopy(prefix)
@@ -153,19 +190,25 @@ class Runner:
         return torch.from_numpy(padded).to(self.model.device)
 
     def _forward(self, tokens: Tensor, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
-        """The head's input, [batch, T, width], and the cache. The head itself is given only the last position."""
+        """The head's input, [batch, T, width], and the cache."""
+        chunks = tokens.split(self._chunk or tokens.shape[1], 1)
+        states = []
+        for chunk in chunks:
+            hidden, cache = self._forward_chunk(chunk, cache, use_cache=use_cache or len(chunks) > 1)
+            states.append(hidden)
+        return torch.cat(states, 1), cache
+
+    def _forward_chunk(self, tokens: Tensor, cache: Any, **options: Any) -> tuple[Tensor, Any]:
+        """The same, in one call of the model. The head itself is given only the last position."""
         states = []
 
         def divert(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
             states.append(inputs[0])
             return inputs[0][:, -1:]
 
-        chunks = tokens.split(self._chunk or tokens.shape[1], 1)
         with self._head.register_forward_pre_hook(divert):
-            for chunk in chunks:
-                output = self.model(chunk, **{self._cache_name: cache}, use_cache=use_cache or len(chunks) > 1)
-                cache = next((value for value in output.values() if isinstance(value, transformers.Cache)), None)
-        return torch.cat(states, 1), cache
+            output = self.model(tokens, **{self._cache_name: cache}, **options)
+        return states[0], next((value for value in output.values() if isinstance(value, transformers.Cache)), None)
 
     def _logits(self, states: Tensor) -> Tensor:
         if self._head_is_last:
@@ -184,6 +227,14 @@ class Runner:
         with self._head.register_forward_hook(lambda _, __, output: seen.append(output.float().cpu().clone())):
             logits = self.model(self._tensor([[0, 1]]), use_cache=False).logits
         return torch.equal(seen[0], logits.float().cpu())
+
+
+def _obeys_mask_and_positions(config: Any) -> bool:
+    """Whether tokens meet in full attention alone, so that a mask and position ids say all about their order."""
+    layer_types = set(getattr(config, "layer_types", None) or [rope.FULL])
+    has_state = any("mamba" in key for key in config.to_dict())
+    has_window = getattr(config, "sliding_window", None)
+    return bool(rope.parameters_of(config)) and layer_types == {rope.FULL} and not has_window and not has_state
 
 
 def _until_stop(reply: list[int], stop_ids: Sequence[int]) -> list[int]:

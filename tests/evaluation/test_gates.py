@@ -162,7 +162,7 @@ def test_a_needles_reply_is_the_greedy_one_up_to_where_it_is_right_or_wrong(benc
     prefix, question = data.template.encode(f"K: {stated}. L: 7654321."), data.template.encode(" K:")
     with open_runner(EvaluatedModel(bench.teachers[False]).load(torch.float32, "cpu"), 1e9) as runner:
         cache = runner.prefill(prefix)
-        assert needles.greedy_replies(runner, data, cache, len(prefix), [question], ["1234567"]) == [reply]
+        assert needles.greedy_replies(runner, data, cache, [question], ["1234567"]) == [reply]
         assert tiny.tokenizer().decode(runner.generate([prefix + question], 12)[0]).startswith(reply)
 
 

@@ -15,6 +15,8 @@ FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 12},
     "gemma2": {"sliding_window": 12, "final_logit_softcapping": 0.5, "attn_logit_softcapping": None},
+    "qwen3": {},
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
     "granite": {"logits_scaling": 4.0},
 }
 TOKENS = np.random.default_rng(0).integers(2, 300, 512).tolist()
@@ -29,6 +31,7 @@ def build(kind, device="cpu", vocab_size=301):
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     monkeypatch.setattr(module, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(module, "PACK_TOKENS", 40)
     monkeypatch.setattr(vocabulary, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
 
@@ -44,8 +47,8 @@ def test_rows_after_a_shared_prefix_read_as_whole_sequences_do(kind, device):
     with open_runner(model, 1e9) as runner:
         cache = runner.prefill(prefix)
         ways = [
-            runner.score(rows, starts, cache),
-            [runner.score([row], [start], cache)[0] for row, start in zip(rows, starts, strict=True)],
+            runner.score_after(cache, rows, starts),
+            [runner.score_after(cache, [row], [start])[0] for row, start in zip(rows, starts, strict=True)],
             runner.score([prefix + row for row in rows], [50 + start for start in starts]),
         ]
     for row, start, *readings in zip(rows, starts, *ways, strict=True):
@@ -92,7 +95,7 @@ class Largest(TorchDispatchMode):
 def test_no_tensor_has_the_size_of_all_logits_or_of_a_square_mask(kind):
     with open_runner(build(kind, vocab_size=512), 1e9) as runner, Largest() as largest:
         runner.score([TOKENS], [1])
-        runner.score([TOKENS[:8]], [1], runner.prefill(TOKENS))
+        runner.score_after(runner.prefill(TOKENS), [TOKENS[:8]] * 8, [1] * 8)
         runner.generate([TOKENS], 2)
     assert 0 < largest.elements < 512 * 512 / 4
 

@@ -72,20 +72,15 @@ class _Lookup(Gate):
 
         prefix = cut_to(head + table, len(head), context.visible_length - ending)
         cache = runner.prefill(prefix)
-        for batch in runner.batches(list(zip(indices, questions, strict=True)), ending, len(prefix)):
-            rows = [question.tokens + question.answer_tokens for _, question in batch]
-            scores = runner.score(rows, [len(question.tokens) for _, question in batch], cache)
-            for (index, question), own in zip(batch, scores, strict=True):
-                record: Record = {
-                    "index": index,
-                    "score": 100 * bool(own.hits.all()),
-                    "depth": round(question.depth, 3),
-                }
-                if index < SHOWN_REPLIES and context.setting.length == self.suite.target_length:
-                    (reply,) = runner.generate_after(cache, [question.tokens], SHOWN_REPLY_TOKENS, self.data.stop_ids)
-                    first_line = self.data.decode_reply(reply).strip().partition("\n")[0]
-                    record |= {"question": question.text, "answers": [question.answer], "reply": first_line}
-                yield record
+        rows = [question.tokens + question.answer_tokens for question in questions]
+        scores = runner.score_after(cache, rows, [len(question.tokens) for question in questions])
+        for index, question, own in zip(indices, questions, scores, strict=True):
+            record: Record = {"index": index, "score": 100 * bool(own.hits.all()), "depth": round(question.depth, 3)}
+            if index < SHOWN_REPLIES and context.setting.length == self.suite.target_length:
+                (reply,) = runner.generate_after(cache, [question.tokens], SHOWN_REPLY_TOKENS, self.data.stop_ids)
+                first_line = self.data.decode_reply(reply).strip().partition("\n")[0]
+                record |= {"question": question.text, "answers": [question.answer], "reply": first_line}
+            yield record
 
     def _table(self, rng: np.random.Generator, room: int) -> tuple[list[tuple[str, str]], list[int]]:
         """Return (account, number) pairs, and the tokens of as many of their lines as fit into `room`."""

@@ -74,10 +74,10 @@ class _Needles(Gate):
         prefix = cut_to(prefix, len(head), context.visible_length - ending)
 
         if len(questions) == 1:  # with nothing to share, one pass is quicker than a second over the cache
-            replies = greedy_replies(context.runner, self.data, None, 0, [prefix + questions[0]], codes)
+            replies = greedy_replies(context.runner, self.data, None, [prefix + questions[0]], codes)
         else:
             cache = context.runner.prefill(prefix)
-            replies = greedy_replies(context.runner, self.data, cache, len(prefix), questions, codes)
+            replies = greedy_replies(context.runner, self.data, cache, questions, codes)
         for n, (depth, code, reply) in enumerate(zip(depths, codes, replies, strict=True)):
             score = 100 * (_missing_digits(reply, code) == "")
             yield {"index": first + n, "group": first, "depth": depth, "score": score, "reply": reply}
@@ -147,7 +147,7 @@ class MultiKeyNeedle(_Needles):
 
 
 def greedy_replies(
-    runner: Runner, data: EvalData, cache: Any, cached_tokens: int, questions: list[list[int]], codes: list[str]
+    runner: Runner, data: EvalData, cache: Any, questions: list[list[int]], codes: list[str]
 ) -> list[str]:
     """Return the greedy reply to each question, up to where it is right or wrong.
 
@@ -160,15 +160,16 @@ def greedy_replies(
     written = [[] if decode(answer[:1]).strip() else answer[:1] for answer in answers]
     drafts = {n: answer[len(written[n]) :] for n, answer in enumerate(answers)}
     while drafts:
-        rows = {n: questions[n] + written[n] + draft for n, draft in drafts.items()}
-        for batch in runner.batches(list(rows), max(map(len, rows.values())), cached_tokens):
-            starts = [len(rows[n]) - len(drafts.pop(n)) for n in batch]
-            for n, scores in zip(batch, runner.score([rows[n] for n in batch], starts, cache), strict=True):
-                accepted = int(scores.hits.cumprod(0).sum())
-                written[n] += scores.choices[: accepted + 1].tolist()
-                missing = _missing_digits(decode(written[n]), codes[n])
-                if missing and len(written[n]) <= LEAD_IN + len(codes[n]) - len(missing):
-                    drafts[n] = data.template.encode_within(missing)
+        waiting = list(drafts)
+        starts = [len(questions[n]) + len(written[n]) for n in waiting]
+        rows = [questions[n] + written[n] + drafts.pop(n) for n in waiting]
+        scored = runner.score(rows, starts) if cache is None else runner.score_after(cache, rows, starts)
+        for n, scores in zip(waiting, scored, strict=True):
+            accepted = int(scores.hits.cumprod(0).sum())
+            written[n] += scores.choices[: accepted + 1].tolist()
+            missing = _missing_digits(decode(written[n]), codes[n])
+            if missing and len(written[n]) <= LEAD_IN + len(codes[n]) - len(missing):
+                drafts[n] = data.template.encode_within(missing)
     return [decode(tokens) for tokens in written]
 
 

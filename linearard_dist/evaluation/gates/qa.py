@@ -74,19 +74,11 @@ class Qa(Gate):
             if context.visible_length <= ending:
                 return
             prefix = cut_to(self._head + tokens, len(self._head), context.visible_length - ending)
-            cache = runner.prefill(prefix)
-            for batch in runner.batches(indices, ending, len(prefix)):
-                rows = [waiting[index].tokens for index in batch]
-                starts = [waiting[index].answer_start for index in batch]
-                for index, scores in zip(batch, runner.score(rows, starts, cache), strict=True):
-                    loss = scores.losses.sum().item()
-                    yield {
-                        "index": index,
-                        "group": waiting[index].passage,
-                        "score": loss,
-                        "exact": bool(scores.hits.all()),
-                    }
-            del cache
+            rows = [waiting[index].tokens for index in indices]
+            starts = [waiting[index].answer_start for index in indices]
+            for index, scores in zip(indices, runner.score_after(runner.prefill(prefix), rows, starts), strict=True):
+                loss = scores.losses.sum().item()
+                yield {"index": index, "group": waiting[index].passage, "score": loss, "exact": bool(scores.hits.all())}
 
     def _packs(
         self, context: Context, questions: dict[int, _Question], room: int
