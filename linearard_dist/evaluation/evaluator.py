@@ -222,10 +222,13 @@ class Evaluator:
         return is_news
 
     def _rounds_of(self, role: str, rounds: dict[Measure, int]) -> dict[Measure, int]:
-        """The untrained student decides nothing. It takes further rounds only where the samples set a score's level."""
-        if role != UNTRAINED:
-            return rounds
-        return {measure: 1 if self._gate_of[measure].is_right_or_wrong else count for measure, count in rounds.items()}
+        """A baseline that decides nothing takes further rounds only where the samples set a score's level."""
+
+        def takes_all(gate: Gate) -> bool:
+            decides = role != UNTRAINED and (role != TEACHER or gate.needs_teacher)
+            return decides or not gate.is_right_or_wrong
+
+        return {measure: count if takes_all(self._gate_of[measure]) else 1 for measure, count in rounds.items()}
 
     def _rounds_needed(self, measured: dict[str, ModelRecords]) -> dict[Measure, int]:
         rounds = dict.fromkeys(self._gate_of, 1)

@@ -22,6 +22,7 @@ MAX_BATCH = 64
 BATCH_SHARE = 0.6  # of the memory that the weights leave
 BATCH_BYTES = {"cuda": 1 << 35, "cpu": 1 << 29}  # more gains no speed
 CUDNN_TOKENS = 512
+PADDING_STEP = 128  # a long prompt is padded to a multiple of this, so that cuDNN meets few shapes
 PACK_TOKENS = 2048  # in one pass after a shared prefix. Its mask has a row for each, and a column for each key
 
 Tokens = Sequence[int] | np.ndarray
@@ -75,9 +76,9 @@ class Runner:
         self._head_is_last = self._returns_head_output()
         # A window takes a mask, and so do grouped heads in fp32 on a GPU. Some scalings need all positions at once.
         masked = getattr(config, "sliding_window", None) or (device_type == "cuda" and model.dtype == torch.float32)
-        scaling = rope.parameters_of(config).get("rope_type")
-        self._chunk = CHUNK_TOKENS if masked and scaling not in ("dynamic", "longrope") else None
-        self._can_pack = _obeys_mask_and_positions(config)
+        depends_on_length = rope.parameters_of(config).get("rope_type") in ("dynamic", "longrope")
+        self._chunk = CHUNK_TOKENS if masked and not depends_on_length else None
+        self._can_pack = _obeys_mask_and_positions(config) and not depends_on_length
 
     def batches(self, items: Sequence[T], length: int, after: int = 0) -> Iterator[Sequence[T]]:
         """As many at a time as fit, for rows of `length` tokens that follow a prefix of `after`."""
@@ -191,12 +192,16 @@ class Runner:
 
     def _forward(self, tokens: Tensor, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
         """The head's input, [batch, T, width], and the cache."""
-        chunks = tokens.split(self._chunk or tokens.shape[1], 1)
+        length = tokens.shape[1]
+        padding = -length % PADDING_STEP if self._can_pack and length >= CUDNN_TOKENS else 0
+        chunks = torch.nn.functional.pad(tokens, (0, padding)).split(self._chunk or length + padding, 1)
         states = []
         for chunk in chunks:
             hidden, cache = self._forward_chunk(chunk, cache, use_cache=use_cache or len(chunks) > 1)
             states.append(hidden)
-        return torch.cat(states, 1), cache
+        if padding and cache is not None:
+            cache.crop(-padding)
+        return torch.cat(states, 1)[:, :length], cache
 
     def _forward_chunk(self, tokens: Tensor, cache: Any, **options: Any) -> tuple[Tensor, Any]:
         """The same, in one call of the model. The head itself is given only the last position."""

@@ -40,6 +40,8 @@ def ratio(
 ) -> Estimate:
     """The ratio of two sums over paired samples, by the delta method. The denominators must not add up to 0.
 
+    The interval is symmetric on a log scale. Otherwise a large ratio to a small sum could never be told from 0.
+
     Args:
         numerators: one value for each sample.
         denominators: likewise.
@@ -53,8 +55,14 @@ def ratio(
     bottom = np.bincount(members, denominators)
     value = float(top.sum() / bottom.sum())
     residuals = ((top - value * bottom) / bottom.mean()).tolist()
+    if not math.isfinite(value):
+        return Estimate(value, None, None, len(numerators))
     extra_error = unseen_difference / float(bottom.sum())
-    return _estimate(value, residuals, len(numerators), lambda x: scale * max(x, 0), extra_error)
+
+    def from_error(error: float) -> float:
+        return scale * (value * exp(error / value) if value > 0 else max(value + error, 0))
+
+    return _estimate(0, residuals, len(numerators), from_error, extra_error)
 
 
 def percentage(scores: Sequence[float]) -> Estimate:

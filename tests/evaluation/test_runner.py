@@ -32,6 +32,7 @@ def build(kind, device="cpu", vocab_size=301):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(module, "CHUNK_TOKENS", 16)
     monkeypatch.setattr(module, "PACK_TOKENS", 40)
+    monkeypatch.setattr(module, "CUDNN_TOKENS", 32)
     monkeypatch.setattr(vocabulary, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
 

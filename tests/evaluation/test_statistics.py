@@ -16,9 +16,16 @@ def test_intervals_match_textbook_values():
 def test_a_paired_ratio_is_as_certain_as_its_differences_and_counts_a_group_once():
     below = np.random.default_rng(0).uniform(1, 100, 40).tolist()
     assert statistics.ratio([2 * x for x in below], below) == (2, 2, 2, 40)
-    plain = statistics.mean([3, 4, 5, 8])
-    assert statistics.ratio([3, 4, 5, 8], [1] * 4) == pytest.approx(plain)
-    assert statistics.ratio([3, 4, 5, 8] * 9, [1] * 36, [0, 1, 2, 3] * 9) == pytest.approx(plain._replace(samples=36))
+    spread = math.exp((statistics.mean([3, 4, 5, 8]).high - 5) / 5)
+    assert statistics.ratio([3, 4, 5, 8], [1] * 4) == pytest.approx((5, 5 / spread, 5 * spread, 4))
+    assert statistics.ratio([3, 4, 5, 8] * 9, [1] * 36, [0, 1, 2, 3] * 9) == pytest.approx(
+        (5, 5 / spread, 5 * spread, 36)
+    )
+
+
+def test_many_right_answers_clearly_beat_a_single_one():
+    estimate = statistics.ratio([100] * 80 + [0] * 176, [0] * 255 + [100], unseen_difference=100)
+    assert 1 < estimate.low < estimate.value == 80
 
 
 def test_a_few_right_answers_that_agree_are_not_certain():

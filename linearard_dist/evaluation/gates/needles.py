@@ -65,8 +65,7 @@ class _Needles(Gate):
         facts = list(zip(depths, map(template.encode_within, sentences), strict=True))
         questions = [template.ask(*needle_question([name], several=False)) for name in names]
         head = template.opening + template.encode(NEEDLE_HEAD)
-        # Rounded up, so that prefixes come in few lengths: cuDNN plans anew for each.
-        ending = -(-(max(map(len, questions)) + LEAD_IN + 1 + len(codes[0])) // 16) * 16
+        ending = max(map(len, questions)) + LEAD_IN + 1 + len(codes[0])
         room = length - ending - len(head) - sum(len(fact) for _, fact in facts)
         if room < len(DEPTHS) or context.visible_length < ending + len(head):
             return
