@@ -159,7 +159,7 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
         "lr": two_digits(LONG_LR_RATIO * lr),
         "warmup": min(long_steps // 4, 2),
         "loss": LONG_LOSS,
-        "drills": {"per_4k": 8, "text_weight": 2},
+        "drills": {"per_4k": 8, "text_weight": 6},
     }
     return [both | short, both | long]  # short steps after the long ones would undo part of their retrieval
 

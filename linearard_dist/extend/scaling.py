@@ -16,7 +16,7 @@ from linearard_dist.models.spec import read_architecture
 # The factor, over the stretch from the native to the target length. Scaled no further than the target, most models
 # cannot attend to the start of a text of that length, but each bit more costs short text. A larger base frequency
 # scales only the lowest frequency in full, so it needs more. The other types have no range to spare.
-SPARE_RANGES = {"llama3": (1.25, 1, 2), "yarn": (1.25, 1, 2), "longrope": (1.25, 1, 2), "base": (4, 2, 8)}
+SPARE_RANGES = dict.fromkeys(("llama3", "yarn", "longrope"), (1.25, 1, 1.5, 2)) | {"base": (4, 2, 6, 8)}
 # Frequencies with fewer rotations than the first in the native length are scaled in full, and those with more than the
 # second not at all. YaRN keeps its own, since llama.cpp reads no others.
 CUT_OFFS = ((1, 32), (3, 19))

@@ -52,6 +52,7 @@ class SyntheticGenerator:
         self._tokenizer = tokenizer
         self._length = length
         self._template = ChatTemplate(tokenizer)
+        self._known_passages: list[str] = []
         self._rng = np.random.default_rng([seed, 4])
         bos = Vocabulary.of(tokenizer, len(tokenizer)).bos
         self._opening = [] if bos is None else [bos]
@@ -77,7 +78,7 @@ class SyntheticGenerator:
             return make_rows(count)
 
     def _texts(self, count: int) -> list[JsonRow]:
-        return [{"text": text} for text in self._passages(count, REPLY_TOKENS)]
+        return [{"text": text} for text in self._passages(count)]
 
     def _chats(self, count: int) -> list[JsonRow]:
         """A quarter have a system prompt, and a third have a second exchange."""
@@ -92,7 +93,7 @@ class SyntheticGenerator:
 
     def _quizzes(self, count: int) -> list[JsonRow]:
         """Each passage is in several quizzes, among other passages and with other questions."""
-        passages = [without_unfinished_sentence(text) for text in self._passages(count, PASSAGE_TOKENS)]
+        passages = [without_unfinished_sentence(self._start_of(text)) for text in self._passages(-(-count // 2))]
         per_quiz = max(self._length // (PASSAGE_TOKENS + QUESTION_TOKENS), 2)
         rows = []
         for _ in range(QUIZZES_PER_PASSAGE):
@@ -116,16 +117,23 @@ class SyntheticGenerator:
     def _labelled_row(self, ids: list[int], labels: list[int]) -> JsonRow:
         return {"input_ids": self._opening + ids, "labels": [IGNORED_LABEL] * len(self._opening) + labels}
 
-    def _passages(self, count: int, max_tokens: int) -> list[str]:
+    def _start_of(self, passage: str) -> str:
+        """About its first `PASSAGE_TOKENS` tokens."""
+        return passage[: len(passage) * PASSAGE_TOKENS // len(self._template.encode(passage))]
+
+    def _passages(self, count: int) -> list[str]:
+        """Return up to `count` passages. The corpora share them, so only those that are still missing are generated."""
+        self._known_passages += self._new_passages(max(count - len(self._known_passages), 0))
+        return [text for text in self._known_passages[:count] if text]
+
+    def _new_passages(self, count: int) -> list[str]:
         """A chat model opens a turn where a base model opens a text, so its replies serve as passages."""
-        if self._template.is_chat:
-            chats: list[Messages] = [[] for _ in range(count)]
-            self._add_turn(chats, "user", 32)
-            self._add_turn(chats, "assistant", max_tokens)
-            texts = [chat[1]["content"] for chat in chats if len(chat) == 2]
-        else:
-            texts = self._sample([[self._start]] * count, MIN_PASSAGE_TOKENS, max_tokens)
-        return [text for text in texts if text]
+        if not self._template.is_chat:
+            return self._sample([[self._start]] * count, MIN_PASSAGE_TOKENS, REPLY_TOKENS)
+        chats: list[Messages] = [[] for _ in range(count)]
+        self._add_turn(chats, "user", 32)
+        self._add_turn(chats, "assistant", REPLY_TOKENS)
+        return [chat[1]["content"] for chat in chats if len(chat) == 2]
 
     def _add_turn(self, chats: list[Messages], role: str, max_tokens: int, temperature: float = 1.0) -> None:
         """Append a turn to each chat that the template allows. Given its opening, a model writes any role's turn."""

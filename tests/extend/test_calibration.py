@@ -2,17 +2,22 @@
 
 import logging
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from linearard_dist.data.vocabulary import Vocabulary
+from linearard_dist.extend.auto_recipe import two_digits
 from linearard_dist.extend.calibration import calibrate, precision
 from linearard_dist.extend.calibration.learning_rate import MAX_TRIALS, choose_learning_rate
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.relation_weights import choose_relation_weights
+from linearard_dist.extend.calibration.scaling import choose_scaling
 from linearard_dist.extend.resolve import resolve, resolve_without_weights
+from linearard_dist.extend.scaling import Scalings
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs.folder import RunFolder
@@ -21,16 +26,45 @@ CPU = Hardware("cpu", 8, False)
 WINDOWS = list(np.random.default_rng(0).integers(3, 300, (4, 128)))
 
 
-@pytest.mark.parametrize("best", [1 / 16, 1, 8])
-def test_the_search_finds_the_rate_from_either_side(best):
+@pytest.mark.parametrize("best", [1 / 8, 1, 4])
+def test_the_search_finds_from_either_side_where_two_fifths_of_the_gain_are_lost(best):
     tried = []
 
     def trial(rate):
         tried.append(rate)
         return math.nan if rate > 4 * best else 1 + abs(math.log2(rate / best))
 
-    assert choose_learning_rate(trial, 1)[0] == pytest.approx(best, rel=0.02)
+    assert choose_learning_rate(trial, 1, 4.75)[0] == two_digits(best * 2**1.5)
     assert len(set(tried)) == len(tried) <= MAX_TRIALS
+
+
+@pytest.mark.parametrize("kl_of", [lambda rate: 1 + rate, lambda _: math.nan])
+def test_the_lowest_rate_is_taken_if_none_gains(kl_of):
+    assert choose_learning_rate(kl_of, 64, 1)[0] == 1
+
+
+class Damaged:
+    """A probe on a model whose short KL grows with the factor, and that needs some spare range for far facts."""
+
+    def __init__(self, kl_per_factor):
+        self.kl_per_factor = kl_per_factor
+
+    def use_scaling(self, scaling):
+        self.factor = scaling.factor
+
+    def mean_logit_kl(self, _):
+        return self.kl_per_factor * self.factor
+
+    def answer_loss(self, _):
+        return 3 if self.factor == 4 else 2
+
+
+@pytest.mark.parametrize(("kl_per_factor", "factor"), [(0.01, 8), (0.018, 6), (0.1, 5), (2, 4)])
+def test_the_factor_is_the_largest_that_short_text_affords_or_else_the_best(assets, tmp_path, kl_per_factor, factor):
+    request = request_for(assets, tmp_path, rope={"target_length": 1024, "native_length": 256})
+    scalings = Scalings(request, transformers.AutoConfig.from_pretrained(request.model))
+    text = SimpleNamespace(windows=WINDOWS, long_window=lambda _: np.concatenate(WINDOWS))
+    assert choose_scaling(Damaged(kl_per_factor), scalings, text, Vocabulary(), 1024)[0].factor == factor
 
 
 def with_large_queries(assets, scale):

@@ -1,5 +1,6 @@
 """Runs the measurements of calibration in order, on rank 0, and logs each choice with its evidence."""
 
+import functools
 import logging
 import textwrap
 from typing import Any, NamedTuple
@@ -73,7 +74,8 @@ def calibrate(
         if not searches or lr_guess is None:
             return Calibration(scaling, weights)
         before = probe.mean_logit_kl(held_out)
-        lr, evidence = choose_learning_rate(lambda rate: probe.kl_after_training(rate, training, held_out), lr_guess)
+        trial = functools.partial(probe.kl_after_training, training=training, held_out=held_out)
+        lr, evidence = choose_learning_rate(trial, lr_guess, before)
         log.info("Learning rate: %g. In %d steps, the KL went from %.3f to %s.", lr, len(training), before, evidence)
     return Calibration(scaling, weights, lr)
 

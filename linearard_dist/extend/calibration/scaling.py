@@ -14,12 +14,15 @@ from linearard_dist.data.skip_positions import skipped_positions
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.text import CalibrationText
-from linearard_dist.extend.scaling import TEMPERATURE_COEFFICIENTS, Scalings
+from linearard_dist.extend.scaling import TEMPERATURE_COEFFICIENTS, Scalings, Shape
 
 SHORT_WINDOWS = 2
 DRILL_WINDOWS = 4
 GAPS = 8  # in the positions of a window that is shorter than the target
 FAR_FACT_WEIGHT = 0.25  # training mends most of that loss, and little of the loss at the end of a long text
+# Spare range buys retrieval among look-alikes, which shows only after training, and costs short text. Training takes a
+# short KL of up to this back to about 99% of the original's accuracy.
+MAX_SHORT_KL = 0.12
 MIN_GAIN = 0.02  # in nats. A smaller lead over the default may be the luck of these few windows
 
 
@@ -38,7 +41,9 @@ class Losses(NamedTuple):
 def choose_scaling(
     probe: Probe, scalings: Scalings, text: CalibrationText, vocabulary: Vocabulary, target: int
 ) -> tuple[Rope, str]:
-    """Measure each shape at the default temperature, and then the best of them at the other temperatures.
+    """Choose a shape at the default temperature, and then its temperature.
+
+    The shape is the best one of the most spare range that short text can afford, or else the best of all.
 
     Returns:
         The scaling, and a table of all that was measured.
@@ -66,8 +71,16 @@ def choose_scaling(
         totals[0] -= MIN_GAIN
         return int(np.nan_to_num(totals, nan=np.inf).argmin())
 
+    def best_of(shapes: list[Shape]) -> Shape:
+        return shapes[index_of_best([scalings.build(shape) for shape in shapes])]
+
     shapes = scalings.shapes()
-    shape = shapes[index_of_best([scalings.build(shape) for shape in shapes])]
+    for spare_range in sorted({shape.spare_range for shape in shapes if shape.spare_range > 1}, reverse=True):
+        shape = best_of([shape for shape in shapes if shape.spare_range == spare_range])
+        if measure(scalings.build(shape)).short_kl <= MAX_SHORT_KL:
+            break
+    else:
+        shape = best_of(shapes)
     temperatures = [scalings.build(shape, coefficient) for coefficient in TEMPERATURE_COEFFICIENTS]
     chosen = temperatures[index_of_best(temperatures)]
 
