@@ -1,15 +1,16 @@
-"""Time `linearard extend` on SmolLM2-135M from the command to the report, beside continued pre-training."""
+"""Time `linearard extend` from the command to the report, beside continued pre-training. Nothing is reused."""
 
 import argparse
 import json
+import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import record
-from benchmarks.quality import SMALL, data_key, held_out
+from benchmarks.quality import LEAD, ROWS, command_of, run_of
+from linearard_dist.runs import history
 
 PHASES = (
     "Loading the teacher",
@@ -25,40 +26,49 @@ PHASES = (
 )
 
 
-def timed(name: str, words: list[str], output: Path) -> dict[str, Any]:
-    """With the second at which each phase began."""
-    began, timeline = time.monotonic(), {}
-    command = [sys.executable, "-m", "linearard_dist", *words, f"output={output}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        for line in process.stdout or ():
+def timed(label: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Run a row of benchmarks.quality. Return its seconds, and the second at which each phase began."""
+    command = [*command_of(label, arguments.data, arguments.runs), *arguments.overrides]
+    environment = os.environ | {"LINEARARD_REUSE": "0"}
+    timeline = {}
+    began = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as job:
+        for line in job.stdout or ():
             print(line, end="", flush=True)
             for phase in filter(line.startswith, PHASES):
                 timeline.setdefault(phase, round(time.monotonic() - began))
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    seconds, ready = round(time.monotonic() - began), json.loads((output / "eval.json").read_text())["ready"]
-    return {"command": name, "seconds": seconds, "ready": ready, "began_at": timeline}
+    if job.returncode:
+        raise SystemExit(job.returncode)
+    seconds = round(time.monotonic() - began)
+
+    run = run_of(label, arguments.runs)
+    stages = run.read_recipe().stages
+    steps = [row for row in history.read_metrics(run) if "tokens_per_s" in row]
+    models = json.loads(run.evaluation.read_text())["models"]
+    return {
+        "row": label,
+        "seconds": seconds,
+        "began_at": timeline,
+        "step_seconds": round(sum(stages[row["stage"]].step_tokens / row["tokens_per_s"] for row in steps), 1),
+        "evaluation_seconds": {role: model["seconds"] for role, model in models.items()},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of text that docs/results.md describes")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for both commands")
-    parser.add_argument("--alone", action="store_true", help="without the baseline")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every command")
+    parser.add_argument("--row", action="append", choices=ROWS, help=f"may be repeated (default: {LEAD} and CPT)")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"), help="benchmarks.quality takes them up")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_intermixed_args()
-    commands = {
-        "extend": ["extend", SMALL, "--to", "32k"],
-        **({} if arguments.alone else {"CPT": ["train", "cpt-smollm2-135m"]}),
-    }
-    outputs = {name: arguments.runs / name / "run" for name in commands}
-    if taken := [output for output in outputs.values() if output.exists()]:
-        raise SystemExit(f"Error: {taken[0]} exists, and would be resumed: choose other --runs")
-    questions = f"eval.qa={held_out(arguments.data, 'qa')}"
-    keys, results = [data_key(arguments.data, ("books",)), questions, *arguments.overrides], []
-    for name, words in commands.items():
-        results.append(timed(name, [*words, *keys], outputs[name]))
+    labels = arguments.row or [LEAD, "CPT"]
+    for label in labels:
+        if (path := run_of(label, arguments.runs).path).exists():
+            raise SystemExit(f"Error: {path} exists, and would be resumed: choose other --runs")
+    results = []
+    for label in labels:
+        results.append(timed(label, arguments))
         print(results[-1], flush=True)
         record(arguments.output, "extend", results)
 

@@ -1,155 +1,102 @@
-"""Extend SmolLM2 by each method at one token budget, and put every result through the same gates.
+"""Extend each model by the command that a user would type, and print the docs' table of gates.
 
-The row `extend` runs first, with the GPU to itself, as a user's command would. Rows that leave a part out edit the
-recipe that it resolved, so they share its text. What is in --runs already is kept, so the command can be stopped and
-started again. It prints the docs' tables.
+Baselines and ablations go through the same gates. A run that is in --runs already is resumed or only read, so the
+command can be stopped and started again.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import re
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import yaml
+from tabulate import tabulate
 
-import linearard_dist as ld
 from benchmarks.common import RESULTS, save
-from linearard_dist import logs
-from linearard_dist.config.evaluation import Eval
-from linearard_dist.config.reader import dump_recipe, load_recipe
-from linearard_dist.evaluation import command
-from linearard_dist.evaluation.models import models_of_run
-from linearard_dist.extend.request import dump_request, load_request
-from linearard_dist.models.spec import read_spec
+from linearard_dist.config.reader import dump_recipe
 from linearard_dist.runs.folder import RunFolder
 
 Tree = dict[str, Any]
-SMALL, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"
-LEAD = "extend"
-FIXED = ["eval.enabled=false", "checkpoint.every=0", "parallel={teachers: 0, students: 1}"]
-
-
-def parts(tree: Tree) -> list[Tree]:
-    return [part for stage in tree["stages"] for part in (stage, *stage["mix"])]
-
-
-def weigh(**factors: float) -> Callable[[Tree], None]:
-    def change(tree: Tree) -> None:
-        for part in parts(tree):
-            part["loss"] |= {term: part["loss"][term] * factor for term, factor in factors.items()}
-
-    return change
-
-
-def everywhere(**keys: Any) -> Callable[[Tree], None]:
-    def change(tree: Tree) -> None:
-        for part in parts(tree):
-            part |= keys
-
-    return change
-
-
-def drop_drills(tree: Tree) -> None:
-    for stage in tree["stages"]:
-        stage["loss"]["lm"] *= stage.pop("drills")["text_weight"]
-
-
-def drop_mix(place: int) -> Callable[[Tree], None]:
-    def change(tree: Tree) -> None:
-        for stage in tree["stages"]:
-            del stage["mix"][place]
-
-    return change
-
-
-def use_yarn(tree: Tree) -> None:
-    """At the rule's factor and temperature."""
-    rope = tree["rope"]
-    kept = {key: rope[key] for key in ("factor", "target_length", "native_length") if key in rope}
-    tree["rope"] = kept | {"type": "yarn", "attention_factor": rope["temperature"]}
+LEAD = "135M"
+NO_RELATION = "135M, no relation"  # the lead's resolved recipe, without that term
 
 
 class Row(NamedTuple):
-    recipe: str = "auto"  # or a built-in one
-    overrides: tuple[str, ...] = ()
+    command: str
     corpora: tuple[str, ...] = ("books",)
-    change: Callable[[Tree], None] | None = None  # to the recipe that the lead row resolved
-    subject: str = "trained"
-    gib: float | None = 9  # It sets the batches in which the teacher writes, and so the text
+    gib: float = 12  # its memory, where rows share the card
 
 
 ROWS = {
-    "untrained YaRN": Row("cpt-smollm2-135m", subject="untrained"),
-    "CPT": Row("cpt-smollm2-135m"),
-    "LongReD": Row("longred-smollm2-135m"),
-    "the paper's recipe": Row("paper-smollm2-135m"),
-    LEAD: Row(gib=None),
-    "extend, seed 1": Row(overrides=("seed=1",)),
-    "extend, no data": Row(corpora=()),
-    "extend, 128K": Row(overrides=("rope.target_length=128k",), gib=18),
-    "extend, 360M-Instruct": Row(overrides=(f"model={CHAT}",), corpora=("books", "chat"), gib=16),
-    "no relation": Row(change=weigh(relation=0)),
-    "no relation, twice the logit": Row(change=weigh(relation=0, logit=2)),
-    "no logit": Row(change=weigh(logit=0)),
-    "no drills": Row(change=drop_drills),
-    "no anchor": Row(change=drop_mix(0)),
-    "no quiz": Row(change=drop_mix(1)),
-    "YaRN's cut-off": Row(change=use_yarn),
-    "relation at the teacher's positions": Row(change=everywhere(relation_positions="teacher")),
-    "relation on all layers": Row(change=everywhere(layers="all")),
+    LEAD: Row("extend HuggingFaceTB/SmolLM2-135M --to 32k"),
+    "360M-Instruct": Row("extend HuggingFaceTB/SmolLM2-360M-Instruct --to 32k", ("books", "chat"), gib=18),
+    "1.7B": Row("extend HuggingFaceTB/SmolLM2-1.7B --to 32k", gib=40),
+    "pythia-160m": Row("extend EleutherAI/pythia-160m --to 8k"),
+    "SmolLM-135M, 16×": Row("extend HuggingFaceTB/SmolLM-135M --to 32k"),
+    NO_RELATION: Row("train", corpora=()),
+    "135M, no calibration": Row("extend HuggingFaceTB/SmolLM2-135M --to 32k auto.calibrate=false"),
+    "135M, no data": Row("extend HuggingFaceTB/SmolLM2-135M --to 32k", corpora=()),
+    "CPT": Row("train cpt-smollm2-135m"),
+    "LongReD": Row("train longred-smollm2-135m"),
+    "the paper's recipe": Row("train paper-smollm2-135m"),
 }
 
 
-def held_out(data: Path, name: str) -> str:
-    return str(data / f"{name}-validation.jsonl.gz")
+def run_of(label: str, runs: Path) -> RunFolder:
+    return RunFolder(runs / re.sub(r"\W+", "-", label))
 
 
-def data_key(data: Path, names: tuple[str, ...]) -> str:
-    corpora = {
-        name: {"source": str(data / f"{name}-train.jsonl.gz"), "validation": held_out(data, name)} for name in names
-    }
-    return f"data={json.dumps({'corpora': corpora or None})}"
-
-
-def run_of(label: str, arguments: argparse.Namespace) -> RunFolder:
-    return RunFolder(arguments.runs / re.sub(r"\W+", "-", label) / "run")
-
-
-def recipe_for(label: str, arguments: argparse.Namespace) -> Tree:
+def command_of(label: str, data: Path, runs: Path) -> list[str]:
+    """The row's command line, for a GPU of its own."""
     row = ROWS[label]
-    keys = [f"output={run_of(label, arguments).path}", f"memory.gib={json.dumps(row.gib)}", *FIXED]
-    if row.change:
-        changed = yaml.safe_load(dump_recipe(load_recipe(str(run_of(LEAD, arguments).recipe), keys)))
-        row.change(changed)
-        return changed
-    keys += [data_key(arguments.data, row.corpora), *row.overrides, *arguments.overrides]
-    automatic = {"model": SMALL, "rope": {"target_length": "32k"}, "stages": "auto"}
-    return yaml.safe_load(dump_request(load_request(automatic if row.recipe == "auto" else row.recipe, keys)))
+    words = row.command.split()
+    sources = {name: str(data / f"{name}-train.jsonl.gz") for name in row.corpora}
+    if label == NO_RELATION:
+        words.append(str(write_without_relation(runs)))
+    elif words[0] == "train":
+        words.append(f"data={json.dumps({'corpora': sources})}")
+    else:
+        words += [f"--data={name}={source}" for name, source in sources.items()]
+    keys = [f"eval.qa={data / 'qa-validation.jsonl.gz'}", f"output={run_of(label, runs).path}"]
+    return [sys.executable, "-m", "linearard_dist", *words, *keys]
+
+
+def write_without_relation(runs: Path) -> Path:
+    recipe = yaml.safe_load(dump_recipe(run_of(LEAD, runs).read_recipe()))
+    for stage in recipe["stages"]:
+        for batch in (stage, *stage["mix"]):
+            batch["loss"]["relation"] = 0
+    path = runs / "no-relation.yaml"
+    path.write_text(yaml.safe_dump(recipe))
+    return path
 
 
 def measure(label: str, arguments: argparse.Namespace) -> Tree:
-    row, run, tree = ROWS[label], run_of(label, arguments), recipe_for(label, arguments)
-    folder = run.path.parent
-    folder.mkdir(parents=True, exist_ok=True)
-    logs.replace_handlers(logs.Console((folder / "log.txt").open("a")))
-    if row.subject == "trained":
-        ld.train(tree)
-    recipe = run.read_recipe() if row.subject == "trained" else load_recipe(tree)
-    spec = read_spec(recipe)
-    subjects = models_of_run(recipe, spec, run)
-    target = command.compare(subjects[row.subject], subjects["teacher"], spec.target_length, folder)
-    keys = {"qa": held_out(arguments.data, "qa")}
-    texts = [f"{name}={held_out(arguments.data, name)}" for name in dict.fromkeys(("books", *row.corpora))]
-    known = [path.parent for path in sorted(arguments.runs.rglob("eval.json"))]
-    found = command.judge(target, Eval(**keys), texts, reuse=known, gib=row.gib)
-    gates = [{key: value for key, value in gate.items() if key != "advice"} for gate in found["gates"]]
-    return {"row": label, "tokens": recipe.tokens * (row.subject == "trained"), "ready": found["ready"], "gates": gates}
+    """Run the row unless it has been judged, and return what it chose and its gates."""
+    run = run_of(label, arguments.runs)
+    if not run.report.exists():
+        memory = [f"memory.gib={ROWS[label].gib}"] if arguments.jobs > 1 else []
+        command = [*command_of(label, arguments.data, arguments.runs), *memory, *arguments.overrides]
+        with open(f"{run.path}.log", "a") as log:
+            subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, check=True)
+    recipe = run.read_recipe()
+    evaluation = json.loads(run.evaluation.read_text())
+    hidden = ("advice", "topic", "description")
+    return {
+        "row": label,
+        "tokens": recipe.tokens,
+        "precision": evaluation["precision"],
+        "rope": recipe.rope.model_dump(exclude_none=True),
+        "lr": recipe.stages[0].lr,
+        "ready": evaluation["ready"],
+        "gates": [{key: value for key, value in gate.items() if key not in hidden} for gate in evaluation["gates"]],
+    }
 
 
 def table(rows: list[Tree]) -> str:
@@ -162,11 +109,8 @@ def table(rows: list[Tree]) -> str:
     def heading(gate: Tree) -> str:
         return gate["corpus"].removeprefix("builtin:") if gate["name"] == "short_accuracy" else f"`{gate['name']}`"
 
-    cells = [{heading(gate): cell(gate) for gate in row["gates"]} for row in rows]
-    columns = list(dict.fromkeys(name for own in cells for name in own))
-    lines = [["", *columns], ["---"] * (1 + len(columns))]
-    lines += [[row["row"], *(own.get(name, "") for name in columns)] for row, own in zip(rows, cells, strict=True)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [{"": row["row"]} | {heading(gate): cell(gate) for gate in row["gates"]} for row in rows]
+    return tabulate(lines, "keys", tablefmt="github", disable_numparse=True)
 
 
 def main() -> None:
@@ -174,18 +118,21 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of text that docs/results.md describes")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every recipe")
     parser.add_argument("--row", action="append", choices=ROWS)
-    parser.add_argument("--jobs", type=int, default=5, help="rows at once")
+    parser.add_argument("--jobs", type=int, default=1, help="rows at once")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
     parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="updated only on a GPU")
     arguments = parser.parse_intermixed_args()
+    arguments.runs.mkdir(parents=True, exist_ok=True)
     # Against fragmentation, with which a row can hold 1.6 times what it uses, and leave its neighbours short.
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     kept = json.loads(arguments.output.read_text())["results"] if arguments.output.exists() else []
     rows = {row["row"]: row for row in kept if torch.cuda.is_available()}
-    asked, failed = arguments.row or list(ROWS), []
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        if any(label == LEAD or ROWS[label].change for label in asked) and not run_of(LEAD, arguments).model.exists():
-            pool.submit(measure, LEAD, arguments).result()
+    asked = arguments.row or list(ROWS)
+    if NO_RELATION in asked:
+        measure(LEAD, arguments)
+
+    failed = []
+    with ThreadPoolExecutor(arguments.jobs) as pool:
         labels = {pool.submit(measure, label, arguments): label for label in asked}
         for done in as_completed(labels):
             if error := done.exception():
