@@ -38,6 +38,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     from linearard_dist.evaluation.eval_data import check_files
     from linearard_dist.extend.resolve import resolve_without_weights
     from linearard_dist.models import hub
+    from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
     from linearard_dist.parallel import layout
     from linearard_dist.parallel.hardware import Hardware
     from linearard_dist.planning import describe
@@ -50,7 +51,10 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     recipe = dry_run.recipe
     job = make_plan(recipe, size, hardware)
     if not hub.has_only_config(recipe.model):  # which is enough to book hardware with, and has no tokenizer
-        check_data(recipe, hub.load_tokenizer(recipe.model, recipe.trust_remote_code), job.spec.vocab_size)
+        tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
+        if not hub.has_only_config(recipe.teacher_source):
+            check_shared_vocabulary(recipe, job.spec, tokenizer)
+        check_data(recipe, tokenizer, job.spec.shared_vocab_size)
     check_files(recipe.eval)
 
     if gpus:
@@ -142,7 +146,7 @@ def _open_target(arguments: TargetArguments) -> Iterator["Target"]:
             yield model_target(model, teacher, folder, trust_remote_code)
         else:
             if teacher:
-                raise InputError("--teacher: a run's teacher is its base model: leave the option out")
+                raise InputError("--teacher: a run is compared with its own original: leave the option out")
             target = run_target(run, folder or run)
             check_result(run)
             if folder is None:

@@ -114,7 +114,8 @@ def train(recipe: RecipeSource, *overrides: str) -> Run:
 def extend(
     model: Location,
     *overrides: str,
-    to: int | str,
+    to: int | str | None = None,
+    teacher: Location | None = None,
     data: Location | Sequence[Location] = (),
     task: Location | Sequence[Location] = (),
     tokens: int | str | None = None,
@@ -129,13 +130,15 @@ def extend(
     Args:
         model: a Hub id or a Hugging Face folder.
         overrides: further keys of the recipe, such as "seed=1".
+        to: the length to reach, such as "32k" or "4x". Without it, `model` is repaired at the length that it states.
+        teacher: a separate teacher with the same vocabulary. Without `to`, the original that `model` was made from.
         data: corpora of equal weight, each as "[NAME=]SOURCE".
         task: files of your own prompts with answers, to judge the result by, each as "[NAME=]FILE".
         tokens: how many to train on at most. The default is "4M".
-        output: the run folder. The default is runs/MODEL-LENGTH.
+        output: the run folder. The default is runs/MODEL-LENGTH, or runs/MODEL-repaired.
         dry_run: train nothing, and return what `plan` returns for `gpus`, `gpus_per_node` and `gpu_gib`.
     """
-    keys = extend_keys(model, to, _strings(data), tokens, output)
+    keys = extend_keys(model, to, teacher, _strings(data), tokens, output)
     overrides = (*overrides, *_task_overrides(task))
     if dry_run:
         return plan(keys, *overrides, gpus=gpus, gpus_per_node=gpus_per_node, gpu_gib=gpu_gib)

@@ -65,10 +65,14 @@ def _show_plan(make_plan: Callable[[], Any], as_json: bool, require: bool) -> No
 @app.command()
 def extend(
     model: Annotated[str, Argument(help="A Hub id or a Hugging Face folder.")],
-    to: Annotated[
-        str, Option(metavar="LENGTH", help="The context length to reach, such as 32k, or 4x the native one.")
-    ],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1.")] = None,
+    to: Annotated[
+        str | None, Option(metavar="LENGTH", help="The context length to reach, such as 32k, or 4x the native one.")
+    ] = None,
+    teacher: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A separate teacher. Without --to, the original to repair a scaled model from."),
+    ] = None,
     data: Annotated[list[str] | None, Option(metavar="[NAME=]SOURCE", help="A corpus. May be repeated.")] = None,
     task: Task = None,
     tokens: Annotated[str | None, Option(help="How many to train on. Default: 4M.")] = None,
@@ -88,6 +92,7 @@ def extend(
         model,
         *overrides or (),
         to=to,
+        teacher=teacher,
         data=data or (),
         task=task or (),
         tokens=tokens,

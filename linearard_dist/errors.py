@@ -1,8 +1,9 @@
 """The errors that a command can end with, their exit statuses, and helpers for their messages."""
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -37,6 +38,17 @@ class RankLostError(JobError):
     """A rank died, stalled or crashed. A restart may succeed."""
 
     retry = True
+
+
+@contextlib.contextmanager
+def errors_under(key: str) -> Iterator[None]:
+    """Within this context, bad input that would be blamed on the recipe's `model` is blamed on `key`."""
+    try:
+        yield
+    except InputError as error:
+        if not str(error).startswith("model: "):
+            raise
+        raise InputError(key + str(error).removeprefix("model")) from None
 
 
 def printable(text: str) -> str:

@@ -15,9 +15,10 @@ ROPE_KEYS = {
     "longrope": ("attention_factor", "short_factor", "long_factor"),
     "base": ("rope_theta",),
 }
+KEEP = "keep"  # the type that adds no scaling: the model has its own already
 MAX_FACTOR = 65536
 
-RopeType = Annotated[str, one_of(*ROPE_KEYS)]
+RopeType = Annotated[str, one_of(*ROPE_KEYS, KEEP)]
 Factor = Annotated[float, Field(ge=1, le=MAX_FACTOR)]
 Temperature = Annotated[float, Field(ge=0.1, le=10)]
 
@@ -26,7 +27,7 @@ class RopeKeys(Section):
     """Every key of `rope`, each of them optional."""
 
     type: RopeType | None = None
-    """The kind of scaling. `base` raises the base frequency."""
+    """The kind of scaling. `base` raises the base frequency, and `keep` leaves the config as it is."""
     factor: Factor | None = None
     """How far the scaling stretches the native length. It may reach beyond the target."""
     native_length: Count | None = None
@@ -68,7 +69,7 @@ class RopeKeys(Section):
     def _keys_suit_type(self) -> Self:
         if self.type is None:
             return self
-        foreign = sorted(self.own_keys.keys() - ROPE_KEYS[self.type])
+        foreign = sorted(self.own_keys.keys() - ROPE_KEYS.get(self.type, ()))
         if foreign:
             owners = " or ".join(name for name, keys in ROPE_KEYS.items() if foreign[0] in keys)
             raise ValueError(f"'{foreign[0]}' belongs to type {owners}, not {self.type}: remove it or change the type")
@@ -86,4 +87,10 @@ class Rope(RopeKeys):
     def _longrope_has_factors(self) -> Self:
         if self.type == "longrope" and self.long_factor is None:
             raise ValueError("type longrope needs long_factor, one number per rotary frequency")
+        return self
+
+    @model_validator(mode="after")
+    def _keep_has_native_length(self) -> Self:
+        if self.type == KEEP and self.native_length is None:
+            raise ValueError(f"type {KEEP} with a factor needs native_length, the original's: or leave the factor out")
         return self

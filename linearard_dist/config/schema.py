@@ -1,12 +1,12 @@
 """The resolved recipe, and its small sections. docs/recipes.md is the reference for users."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from linearard_dist.config.data import Data
 from linearard_dist.config.evaluation import Eval
-from linearard_dist.config.rope import Rope
+from linearard_dist.config.rope import KEEP, Rope
 from linearard_dist.config.stages import Stages, count_tokens
 from linearard_dist.config.values import Count, CountOrZero, Location, Positive, Section, Weight, one_of
 from linearard_dist.errors import suggest
@@ -114,6 +114,8 @@ class RunSettings(Section):
 
     model: Location
     """The base model: a Hub id or a Hugging Face folder."""
+    teacher: Location | None = None
+    """A separate teacher with the same vocabulary. By default, the teacher is the base model itself."""
     output: Location
     """The run folder, or its URL in a bucket."""
     seed: Annotated[CountOrZero, Field(lt=2**63)] = 0
@@ -153,6 +155,22 @@ class Recipe(RunSettings):
     """Which weights are trained."""
     stages: Stages
     """The stages, in the order of training."""
+
+    @model_validator(mode="after")
+    def _repair_has_a_teacher(self) -> Self:
+        if self.is_repair and not self.teacher:
+            raise ValueError(f"rope.type={KEEP} repairs a model from its original: name that as `teacher`")
+        return self
+
+    @property
+    def is_repair(self) -> bool:
+        """Whether the model keeps its own scaling, and `teacher` is the original that it was made from."""
+        return self.rope.type == KEEP
+
+    @property
+    def teacher_source(self) -> str:
+        """The folder or the Hub id that the teacher's weights come from."""
+        return self.teacher or self.model
 
     @property
     def steps(self) -> int:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from linearard_dist.config.evaluation import Eval
 from linearard_dist.config.reader import validate
@@ -19,7 +18,7 @@ from linearard_dist.evaluation.next_step import train_on_advice
 from linearard_dist.evaluation.report import publish
 from linearard_dist.evaluation.suite import Suite
 from linearard_dist.models import hub, rope
-from linearard_dist.models.spec import read_spec
+from linearard_dist.models.spec import read_student_spec
 from linearard_dist.runs import eval_files, token_cache
 from linearard_dist.runs.folder import RunFolder
 
@@ -49,14 +48,14 @@ def run_target(run: RunFolder, output: RunFolder) -> Target:
     recipe = run.read_recipe()
     if not run.model.exists():
         raise InputError(f"{run.location} has no model yet: finish the run, or evaluate what `linearard export` writes")
-    spec = read_spec(recipe)
+    spec = read_student_spec(recipe)
     return Target(models_of_run(recipe, spec, run), spec.native_length, spec.target_length, run, output)
 
 
 def model_target(model: str, teacher: str | None, output: RunFolder | None, trust_remote_code: bool) -> Target:
     """Return the target for a Hugging Face folder or a Hub model. By default, the results go under runs/."""
     config = hub.read_config(model, trust_remote_code).get_text_config()
-    length = _stated_length(config)
+    length = rope.stated_length(config)
     native = min(rope.native_length(config), length)
     models = {}
     if teacher:
@@ -68,16 +67,6 @@ def model_target(model: str, teacher: str | None, output: RunFolder | None, trus
     parent = RunFolder(path.parent)
     is_export = parent.manifest.exists() and re.fullmatch(r"model(-step-\d+)?", path.name)
     return Target(models, native, length, parent if is_export else None, output or RunFolder(f"runs/eval-{name}"))
-
-
-def _stated_length(config: Any) -> int:
-    """A model may be scaled further than the length that it is meant for."""
-    scaling = getattr(config, "rope_parameters", None) or {}
-    length: int = rope.native_length(config)
-    if scaling.get("rope_type") == "dynamic":
-        return round(length * scaling["factor"])
-    states_target = config.max_position_embeddings > scaling.get("original_max_position_embeddings", length)
-    return min(length, config.max_position_embeddings) if states_target else length
 
 
 def evaluate(target: Target, overrides: Sequence[str], sources: Sequence[str], column: str | None) -> results.Results:

@@ -69,9 +69,13 @@ class EvaluatedModel:
 
 
 def models_of_run(recipe: Recipe, spec: ModelSpec, run: RunFolder) -> dict[str, EvaluatedModel]:
+    """The "teacher" of the gates is always the original: the base model, or in a repair what that was made from."""
     trust = recipe.trust_remote_code
+    original = EvaluatedModel(recipe.model, spec.base_config, spec.native_length, trust)
+    if recipe.is_repair:
+        original = EvaluatedModel(recipe.teacher_source, None, spec.native_length, trust)
     return {
-        "teacher": EvaluatedModel(recipe.model, spec.base_config, spec.native_length, trust),
+        "teacher": original,
         "untrained": EvaluatedModel(recipe.model, spec.student_config, None, trust, spec),
         "trained": EvaluatedModel(str(run.model), None, None, trust),
     }

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from linearard_dist.evaluation import plots, results
 from linearard_dist.evaluation.next_step import without_path
-from linearard_dist.models.spec import read_spec
+from linearard_dist.models.spec import read_student_spec
 from linearard_dist.runs import atomic, gate_format
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.history import read_metrics
@@ -45,7 +45,7 @@ def publish(folder: RunFolder, evaluation: results.Results, show_text: bool) -> 
     write_report([folder.path], folder.report, show_text)
     if "trained" in evaluation["models"] and folder.manifest.exists():
         recipe = folder.read_recipe()
-        write_card(folder.model, recipe, read_spec(recipe), recipe.steps, evaluation)
+        write_card(folder.model, recipe, read_student_spec(recipe), recipe.steps, evaluation)
     log.info("\n%s\nReport: %s", gate_format.terminal_text(evaluation), folder.address(folder.report))
 
 
@@ -58,6 +58,7 @@ def _section(run: RunFolder, name: str, show_text: bool) -> dict[str, Any]:
         "results": evaluation,
         "recipe": recipe,
         "base": recipe and public_name(recipe.model),
+        "teacher": recipe and recipe.teacher and public_name(recipe.teacher),
         "headline": gate_format.headline(evaluation),
         "summary": gate_format.summary(evaluation),
         "legend": gate_format.legend(evaluation),

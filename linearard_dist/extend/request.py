@@ -12,15 +12,16 @@ from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_
 from linearard_dist.config.data import AUTO_CORPORA, SYNTHETIC_CORPORA, Data
 from linearard_dist.config.names import name_corpora
 from linearard_dist.config.reader import RecipeSource, load, to_yaml, validate
-from linearard_dist.config.rope import RopeKeys
+from linearard_dist.config.rope import KEEP, RopeKeys
 from linearard_dist.config.schema import Recipe, RunSettings, TuneKeys
 from linearard_dist.config.stages import MAX_TOKENS, Stages
 from linearard_dist.config.values import Count, Positive, Section, one_of
-from linearard_dist.errors import suggest
+from linearard_dist.errors import InputError, suggest
 from linearard_dist.runs.bucket import open_run
 from linearard_dist.runs.folder import RunFolder
 
 AUTO = "auto"
+_SCALING_KEYS = ("type", "factor", "target_length")  # of `rope`. Each asks for a new scaling
 
 
 def _is_auto(stages: Any) -> bool:
@@ -49,7 +50,7 @@ class RopeRequest(RopeKeys):
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:
-        if self.factor is None and self.target_length is None:
+        if self.factor is None and self.target_length is None and self.type != KEEP:
             raise ValueError("give target_length, as in {target_length: 32k}, or a factor")
         return self
 
@@ -69,7 +70,7 @@ class Request(RunSettings):
     """What every command and launcher is given. In `rope` and `tune`, None means that the user has not set the key."""
 
     rope: RopeRequest
-    """The target length, and any part of the scaling that is not to be chosen."""
+    """The target length, and any part of the scaling that is not to be chosen. A repair needs neither."""
     sliding_window: Annotated[str, one_of("keep", "remove")] | None = None  # type: ignore[assignment]
     tune: TuneKeys = TuneKeys()
     """Which weights are trained."""
@@ -80,13 +81,17 @@ class Request(RunSettings):
 
     @classmethod
     def expand_shorthand(cls, given: Any) -> Any:
-        """Under `stages: auto`, a corpus that is too small is repeated by default."""
-        if not isinstance(given, dict) or not _is_auto(given.get("stages")):
+        """A teacher with no length or scaling means a repair. `stages: auto` repeats a small corpus by default."""
+        if not isinstance(given, dict):
             return given
-        data = given.get("data")
-        if isinstance(data, dict) and data.get("repeat") is None:
-            return given | {"data": data | {"repeat": True}}
-        return given
+        keys = dict(given)
+        rope = keys.get("rope") or {}
+        if keys.get("teacher") and isinstance(rope, dict) and all(rope.get(key) is None for key in _SCALING_KEYS):
+            keys["rope"] = rope | {"type": KEEP}
+        data = keys.get("data")
+        if _is_auto(keys.get("stages")) and isinstance(data, dict) and data.get("repeat") is None:
+            keys["data"] = data | {"repeat": True}
+        return keys
 
     @model_validator(mode="after")
     def _auto_is_consistent(self) -> Self:
@@ -148,15 +153,20 @@ def dump_request(request: Request) -> str:
 
 def extend_keys(
     model: str | os.PathLike[str],
-    to: int | str,
+    to: int | str | None,
+    teacher: str | os.PathLike[str] | None,
     data: Sequence[str],
     tokens: int | str | None,
     output: str | os.PathLike[str] | None,
 ) -> dict[str, Any]:
     """Return the recipe keys that the arguments of `linearard extend` stand for."""
-    default_name = re.sub(r"[^\w.-]+", "-", f"{Path(model).resolve().name}-{to}")
+    if to is None and not teacher:
+        raise InputError("--to: give the length to reach, such as 32k. Or, to repair a scaled model, give --teacher")
+    suffix = "repaired" if to is None else to
+    default_name = re.sub(r"[^\w.-]+", "-", f"{Path(model).resolve().name}-{suffix}")
     return {
         "model": model,
+        "teacher": teacher,
         "output": output or Path("runs", default_name),
         "rope": {"target_length": to},
         "stages": AUTO,

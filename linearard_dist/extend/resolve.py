@@ -12,6 +12,7 @@ import torch
 
 from linearard_dist import progress
 from linearard_dist.config.data import AUTO_CHAT, SYNTHETIC_CORPORA
+from linearard_dist.config.rope import Rope
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.source_checks import check_data
 from linearard_dist.data.sources import BUILT_IN_TEXT, on_hub
@@ -29,8 +30,11 @@ from linearard_dist.extend.lengths import with_true_lengths
 from linearard_dist.extend.request import Auto, Request
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.extend.synthetic_files import write_synthetic_corpora
+from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.models import hub
+from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.spec import ModelSpec, build_spec
+from linearard_dist.models.teacher import load_teacher
 from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import USABLE_SHARE, choose_plan, make_plan
@@ -81,7 +85,7 @@ def resolve_without_weights(request: Request, run: RunFolder, *, read_hub: bool 
         corpora=_measure_corpora(request, tokenizer and DocumentTokenizer(tokenizer, spec.vocab_size), read_hub),
         synthetic_sources=dict.fromkeys(_synthetic_corpora(tokenizer), BUILT_IN_TEXT),
     )
-    return DryRun(apply_rule(request, scaling, spec, estimates), estimates)
+    return DryRun(_automatic_recipe(request, scaling, spec, estimates), estimates)
 
 
 def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Hardware, world_size: int) -> Recipe:
@@ -103,6 +107,7 @@ def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Ha
     tokenizer = hub.load_tokenizer(request.model, request.trust_remote_code)
     if tokenizer is None:
         raise InputError(f"model: {request.model} has no tokenizer, which the automatic recipe needs: write the stages")
+    check_shared_vocabulary(draft, plan.spec, tokenizer)
     check_data(draft, tokenizer, plan.spec.vocab_size)
     check_files(draft.eval)
     auxiliary_files.fetch(request.model)
@@ -120,49 +125,69 @@ def _resolve_with_teacher(
     auto = request.auto or Auto()
     spec = plan.spec
     request = with_true_lengths(request, spec.base_config)
-    teacher = _load_teacher(plan)
-    measured = dataclasses.replace(estimates, lr=two_digits(LR_PER_WEIGHT_RMS * _weight_rms(teacher, spec)))
+    base = _load_base(plan)
+    measured = dataclasses.replace(estimates, lr=two_digits(LR_PER_WEIGHT_RMS * _weight_rms(base, spec)))
     if not _fits_one_device(spec, plan.hardware, request.precision):
-        log.warning("The teacher does not fit one device, so it is not calibrated: the recipe has its default choices")
-        del teacher
+        where = "one device beside the model" if spec.separate_teacher else "one device"
+        log.warning("The teacher does not fit %s, so it is not calibrated: the recipe has its default choices", where)
+        del base
         teacher, free_bytes = _load_spread_teacher(plan)
         measured = _with_synthetic_corpora(measured, teacher, free_bytes, tokenizer, plan, run)
-        return apply_rule(request, plan.recipe.rope, spec, measured)
+        return _automatic_recipe(request, plan.recipe.rope, spec, measured)
 
-    teacher.to(device)
+    base.to(device)
     vocabulary = Vocabulary.of(tokenizer, spec.vocab_size)
     largest_first = sorted(measured.corpora.values(), key=lambda stats: -stats.tokens)
     documents = [document for stats in largest_first for document in stats.opening]
     encoder = DocumentTokenizer(tokenizer, spec.vocab_size)
     text = CalibrationText(documents, plan.recipe.stages[0].seq_len, encoder, vocabulary.bos, request.seed)
-    if auto.calibrate and request.precision == "auto" and (in_fp32 := _plan_if_fp32_is_needed(teacher, plan, text)):
+    if auto.calibrate and request.precision == "auto" and (in_fp32 := _plan_if_fp32_is_needed(base, plan, text)):
         request = request.model_copy(update={"precision": "fp32"})
         plan = in_fp32
-        del teacher
-        teacher = _load_teacher(plan).to(device)
+        del base
+        base = _load_base(plan).to(device)
 
-    free_bytes = _usable_bytes(plan) - teacher.get_memory_footprint()
-    measured = _with_synthetic_corpora(measured, teacher, free_bytes, tokenizer, plan, run)
+    free_bytes = _usable_bytes(plan) - base.get_memory_footprint()
+    separate_teacher = None
+    if spec.separate_teacher:
+        separate_teacher = _load_teacher(plan).to(device)
+        free_bytes -= separate_teacher.get_memory_footprint()
+    measured = _with_synthetic_corpora(measured, separate_teacher or base, free_bytes, tokenizer, plan, run)
     chosen = Calibration(plan.recipe.rope)
     if auto.calibrate:
         scalings = Scalings(request, spec.base_config)
-        chosen = calibrate(teacher, plan, scalings, text, vocabulary, None if auto.lr else measured.lr)
+        lr_guess = None if auto.lr else measured.lr
+        chosen = calibrate(base, plan, scalings, text, vocabulary, lr_guess, separate_teacher)
     measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
-    return apply_rule(request, chosen.scaling, build_spec(request, chosen.scaling), measured)
+    return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured)
+
+
+def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements) -> Recipe:
+    return with_losses_for_teacher(apply_rule(request, scaling, spec, measured), spec)
 
 
 def _with_synthetic_corpora(
     measured: Measurements, teacher: Any, free_bytes: float, tokenizer: Any, plan: Plan, run: RunFolder
 ) -> Measurements:
     names = tuple(measured.synthetic_sources)
+    # The files are named after the fingerprint of the recipe's `model`, which has to be the one that writes them.
+    plan = dataclasses.replace(plan, recipe=plan.recipe.model_copy(update={"model": plan.recipe.teacher_source}))
     paths = write_synthetic_corpora(teacher, free_bytes, tokenizer, plan, names, run.synthetic)
     return dataclasses.replace(measured, synthetic_sources={name: run.address(path) for name, path in paths.items()})
 
 
-def _load_teacher(plan: Plan, **placement: Any) -> Any:
+def _load_base(plan: Plan) -> Any:
+    """Without a separate teacher, the base model is the teacher."""
     recipe = plan.recipe
+    if recipe.teacher is None:
+        return _load_teacher(plan)
+    with progress.phase("Loading the model"):
+        return hub.load_model(recipe.model, plan.spec.teacher_config, plan.dtype, recipe.trust_remote_code)
+
+
+def _load_teacher(plan: Plan, **placement: Any) -> Any:
     with progress.phase("Loading the teacher"):
-        return hub.load_model(recipe.model, plan.spec.teacher_config, plan.dtype, recipe.trust_remote_code, **placement)
+        return load_teacher(plan.recipe, plan.spec, plan.dtype, **placement)
 
 
 def _load_spread_teacher(plan: Plan) -> tuple[Any, float]:
@@ -182,11 +207,11 @@ def _usable_bytes(plan: Plan) -> float:
     return min(plan.budget, plan.hardware.gib * USABLE_SHARE * GIB)
 
 
-def _plan_if_fp32_is_needed(teacher: Any, plan: Plan, text: CalibrationText) -> Plan | None:
-    """Return the plan in fp32, if bf16 changes the teacher's output too much and fp32 fits."""
+def _plan_if_fp32_is_needed(base: Any, plan: Plan, text: CalibrationText) -> Plan | None:
+    """Return the plan in fp32, if bf16 changes the base model's output too much and fp32 fits."""
     if plan.dtype == torch.float32:
         return None
-    kl = precision.rounding_kl(teacher, text.windows[:2])
+    kl = precision.rounding_kl(base, text.windows[:2])
     evidence = f"bf16 costs the original a KL of {kl:.2g}, and the limit is {precision.MAX_ROUNDING_KL}"
     if kl <= precision.MAX_ROUNDING_KL:
         log.info("Precision: bf16. %s.", evidence)
@@ -201,7 +226,10 @@ def _plan_if_fp32_is_needed(teacher: Any, plan: Plan, text: CalibrationText) -> 
 
 
 def _fits_one_device(spec: ModelSpec, hardware: Hardware, precision_name: str) -> bool:
-    weight_bytes = spec.parameters * hardware.dtype(precision_name).itemsize
+    parameters = spec.parameters
+    if spec.separate_teacher:
+        parameters += spec.separate_teacher.parameters
+    weight_bytes = parameters * hardware.dtype(precision_name).itemsize
     return weight_bytes <= MAX_TEACHER_MEMORY_SHARE * hardware.gib * GIB
 
 

@@ -12,6 +12,7 @@ from linearard_dist.losses.relation import Relation
 from linearard_dist.models.spec import ModelSpec
 
 TERMS: tuple[type[Term], ...] = (Relation, Hidden, NextToken)
+SAME_SHAPE_TERMS = ("relation", "hidden")  # the keys of `loss` that compare activations inside the two models
 
 
 class Objective:
@@ -28,6 +29,12 @@ class Objective:
     """
 
     def __init__(self, batch_spec: BatchSpec, spec: ModelSpec, skipped: bool) -> None:
+        for name in SAME_SHAPE_TERMS:
+            if getattr(batch_spec.loss, name) and not spec.teacher_has_same_shape:
+                raise InputError(
+                    f"loss: `{name}` needs a teacher of the model's own shape. The teacher has "
+                    f"{spec.teacher.describe_shape()}, and the model {spec.describe_shape()}: use `logit` instead"
+                )
         terms = [term_class(batch_spec, spec, skipped) for term_class in TERMS]
         self.terms = [term for term in terms if term.student_taps()]
         if not self.terms:

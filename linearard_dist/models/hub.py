@@ -146,6 +146,14 @@ def stored_tensors(model: str) -> dict[str, torch.Tensor]:
     return weights.stored_tensors(weight_files(model)[0].parent)
 
 
+def load_head(model: str, config: Any, trust_remote_code: bool = False) -> torch.Tensor:
+    """Return the weight of the model's output embedding, [vocabulary, width], memory-mapped. No other is read."""
+    stored = stored_tensors(model)
+    if is_multimodal(model):
+        stored = multimodal.decoder_tensors(stored)
+    return weights.find_head(model, stored, meta_model(model, config, trust_remote_code))
+
+
 def stored_dtype(model: str) -> torch.dtype:
     """Return the type in which most of the model's weights are stored. Its config may say otherwise."""
     sizes = collections.Counter[torch.dtype]()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,19 +69,16 @@ class PositionMaker:
     """
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        rotary_class = spec.architecture.rotary_class
-        layer_type = scaled_layer_type(spec.base_config)
-        self._teacher_rotary = Rotary(rotary_class, spec.teacher_config, layer_type, device)
-        self._student_rotary = Rotary(rotary_class, spec.student_config, layer_type, device, spec.temperature)
-        self._local_rotary = None
-        if "local" in spec.rope_kinds:
-            self._local_rotary = Rotary(rotary_class, spec.teacher_config, SLIDING, device)
+        self._teacher_rotary = _scaled_rotary(spec.teacher, spec.teacher.teacher_config, device)
+        self._student_rotary = _scaled_rotary(spec, spec.student_config, device, spec.temperature)
+        self._teacher_local_rotary = _local_rotary(spec.teacher, device)
+        self._local_rotary = _local_rotary(spec, device)
         self.student = functools.cache(self._for_student)
         self.teacher = functools.cache(self._for_teacher)
 
     def at(self, position_ids: Tensor) -> Positions:
         """Return the student's positions at any `position_ids`, [batch, T]."""
-        return Positions(self._student_rotary(position_ids), local=self._local_at(position_ids))
+        return Positions(self._student_rotary(position_ids), local=_local_at(self._local_rotary, position_ids))
 
     def skipped(self, position_ids: Tensor, documents: Documents | None = None) -> Positions:
         """Like `at`, but the local RoPE sees no gaps: in real text, its layers never meet such distances."""
@@ -89,18 +87,29 @@ class PositionMaker:
             local = self.student(position_ids.shape[1]).within(documents).local
         return Positions(self._student_rotary(position_ids), documents=documents, local=local)
 
-    def _local_at(self, position_ids: Tensor) -> Positions | None:
-        return Positions(self._local_rotary(position_ids)) if self._local_rotary else None
-
     def _for_student(self, length: int) -> Positions:
         return self.at(torch.arange(length)[None])
 
     def _for_teacher(self, length: int, grouping: Grouping | None) -> Positions:
         ids = torch.arange(length)[None]
-        positions = Positions(self._teacher_rotary(ids), local=self._local_at(ids))
+        positions = Positions(self._teacher_rotary(ids), local=_local_at(self._teacher_local_rotary, ids))
         if grouping is None:
             return positions
         query_ids, key_ids = grouping.far_positions(ids)
         far = FarAngles(grouping.near, self._teacher_rotary(query_ids), self._teacher_rotary(key_ids))
         # The student's rotation makes the tapped Q and K a target that the student can reach.
         return dataclasses.replace(positions, far=far, tap_angles=self._student_rotary(ids))
+
+
+def _scaled_rotary(spec: ModelSpec, config: Any, device: torch.device, temperature: float = 1.0) -> Rotary:
+    return Rotary(spec.architecture.rotary_class, config, scaled_layer_type(spec.base_config), device, temperature)
+
+
+def _local_rotary(spec: ModelSpec, device: torch.device) -> Rotary | None:
+    if "local" not in spec.rope_kinds:
+        return None
+    return Rotary(spec.architecture.rotary_class, spec.teacher_config, SLIDING, device)
+
+
+def _local_at(rotary: Rotary | None, position_ids: Tensor) -> Positions | None:
+    return Positions(rotary(position_ids)) if rotary else None

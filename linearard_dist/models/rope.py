@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from linearard_dist.config.rope import ROPE_KEYS, Rope
+from linearard_dist.config.rope import KEEP, ROPE_KEYS, Rope
 from linearard_dist.config.stages import LongTeacher
 from linearard_dist.errors import InputError
 from linearard_dist.ops.elementwise import Angles
@@ -70,6 +70,21 @@ def trained_length(config: Any) -> int:
     return _OVERSTATED.get((config.model_type, declared, parameters["rope_theta"]), declared)
 
 
+def stated_length(config: Any) -> int:
+    """Return the length that a model is meant for. It may be scaled further than that."""
+    scaling = parameters_of(config)
+    length = native_length(config)
+    if scaling.get("rope_type") == "dynamic":
+        return round(length * scaling["factor"])
+    states_target = config.max_position_embeddings > scaling.get("original_max_position_embeddings", length)
+    return min(length, config.max_position_embeddings) if states_target else length
+
+
+def teaching_length(config: Any) -> int:
+    """Return the longest input on which a separate teacher is trusted at its true positions."""
+    return min(trained_length(config), stated_length(config))
+
+
 def max_native_length(config: Any) -> int:
     """Return the longest context that a config may mean: with `linear` scaling, some state the unscaled length."""
     parameters = parameters_of(config)
@@ -128,6 +143,8 @@ def scaled_config(base: Any, rope: Rope, native: int) -> Any:
     Raises:
         InputError: if the config cannot express this scaling, or already has an incompatible one.
     """
+    if rope.type == KEEP:
+        return copy.deepcopy(base)
     if not supports_scaling(base, rope.type):
         others = " or ".join(rope_type for rope_type in ROPE_KEYS if supports_scaling(base, rope_type))
         raise InputError(

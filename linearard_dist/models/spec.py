@@ -1,12 +1,12 @@
 """`ModelSpec`: a model's sizes, lengths and configs, read from its config and the recipe without loading weights."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from linearard_dist.config.rope import Rope
+from linearard_dist.config.rope import KEEP, Rope
 from linearard_dist.config.schema import Recipe, RunSettings
-from linearard_dist.errors import InputError
+from linearard_dist.errors import InputError, errors_under
 from linearard_dist.models import hub, rope
 from linearard_dist.models.architecture import Architecture, inspect_architecture
 from linearard_dist.models.rope import FULL, SLIDING, RopeKind
@@ -29,7 +29,7 @@ class ModelSpec:
 
     architecture: Architecture
     base_config: Any  # as published
-    teacher_config: Any  # the base's, without its sliding window if the recipe removes that
+    teacher_config: Any  # this model's as a teacher: the base's, without its sliding window if the recipe removes that
     student_config: Any  # the teacher's, with the RoPE scaling
     native_length: int
     target_length: int
@@ -45,6 +45,27 @@ class ModelSpec:
     rope_kinds: tuple[RopeKind, ...]  # each layer's
     logit_transform: LogitTransform
     parameters: int
+    separate_teacher: "ModelSpec | None" = None  # that of the recipe's `teacher`, with no scaling added
+
+    @property
+    def teacher(self) -> "ModelSpec":
+        """The spec that has the teacher's sizes, `teacher_config` and `native_length`."""
+        return self.separate_teacher or self
+
+    @property
+    def teacher_has_same_shape(self) -> bool:
+        """Whether the teacher's Q, K, V and hidden states can be compared with the student's."""
+        return self._shape == self.teacher._shape
+
+    @property
+    def shared_vocab_size(self) -> int:
+        """The rows that both models' embeddings have. They may be padded to different sizes."""
+        return min(self.vocab_size, self.teacher.vocab_size)
+
+    @property
+    def _shape(self) -> tuple[Any, ...]:
+        rotation = (self.rope_kinds, rope.rotary_dim(self.base_config), self.architecture.interleaved)
+        return self.layers, self.width, self.heads, self.kv_heads, self.head_dim, rotation
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -61,10 +82,19 @@ class ModelSpec:
         """The indices of the layers whose RoPE is scaled."""
         return [layer for layer, kind in enumerate(self.rope_kinds) if kind == "scaled"]
 
+    def describe_shape(self) -> str:
+        """Such as "30 llama layers of width 576 with 9/3 heads of size 64"."""
+        layers = f"{self.layers} {self.base_config.model_type} layers of width {self.width:,}"
+        return f"{layers} with {self.heads}/{self.kv_heads} heads of size {self.head_dim}"
+
     def describe_scaling(self, scaling: Rope) -> str:
         """Such as "yarn ×4". For a base that was scaled already, it also gives the total factor."""
-        text = f"{scaling.type} ×{scaling.factor:g}"
         parameters = rope.parameters_of(self.base_config)
+        if scaling.type == KEEP and parameters["rope_type"] == "default":
+            return f"the model's own base frequency of {parameters['rope_theta']:,.0f}"
+        if scaling.type == KEEP:
+            return f"the model's own {parameters['rope_type']} scaling"
+        text = f"{scaling.type} ×{scaling.factor:g}"
         if parameters["rope_type"] != "default":
             before = parameters.get("factor") or self.native_length / parameters["original_max_position_embeddings"]
             text += f" on top of the base's ×{before:g}, so ×{before * scaling.factor:g} in all"
@@ -87,12 +117,35 @@ def read_spec(recipe: Recipe) -> ModelSpec:
     return build_spec(recipe, recipe.rope)
 
 
+def read_student_spec(recipe: Recipe) -> ModelSpec:
+    """Like `read_spec`, but without a separate teacher, which an export does not need and which may be gone."""
+    return _spec_of_one_model(recipe, recipe.rope)
+
+
 def build_spec(settings: RunSettings, scaling: Rope) -> ModelSpec:
-    """Return the spec of the model in `settings` under `scaling`.
+    """Return the spec of the model in `settings` under `scaling`, with that of its separate teacher.
 
     Raises:
-        InputError: if the model is not supported, or the scaling does not suit it.
+        InputError: if a model is not supported, or the scaling does not suit it.
     """
+    spec = _spec_of_one_model(settings, scaling)
+    if settings.teacher is None:
+        return spec
+    with errors_under("teacher"):
+        config = hub.read_config(settings.teacher, settings.trust_remote_code)
+        check_config(settings.teacher, config)
+        native = spec.native_length if scaling.type == KEEP else rope.teaching_length(config)
+        as_published = settings.model_copy(update={"model": settings.teacher, "sliding_window": "keep"})
+        teacher = _spec_of_one_model(as_published, Rope(type=KEEP, factor=1, native_length=native))
+    if teacher.logit_transform.cap != spec.logit_transform.cap:
+        raise InputError(
+            f"teacher: its final_logit_softcapping is {teacher.logit_transform.cap}, and the model's is "
+            f"{spec.logit_transform.cap}: choose a teacher of the model's own family"
+        )
+    return replace(spec, separate_teacher=teacher)
+
+
+def _spec_of_one_model(settings: RunSettings, scaling: Rope) -> ModelSpec:
     base = hub.read_config(settings.model, settings.trust_remote_code)
     if any(getattr(base, key, None) for key in _QUANTISATION_KEYS):
         raise InputError(f"model: {settings.model} is quantised: train the unquantised model and quantise the result")
@@ -108,6 +161,9 @@ def build_spec(settings: RunSettings, scaling: Rope) -> ModelSpec:
         raise InputError(
             f"rope.native_length: {native:,} is more than the {rope.max_native_length(base):,} that the model declares"
         )
+    longest = max(rope.max_native_length(base), rope.stated_length(base))
+    if scaling.type == KEEP and rope.reach(scaling, native) > longest:
+        raise InputError(f"rope.factor: type {KEEP} adds no scaling, and the model's own ends at {longest:,} tokens")
     teacher = copy.deepcopy(base)
     if settings.sliding_window == "remove":
         _remove_window(teacher, rope.reach(scaling, native))

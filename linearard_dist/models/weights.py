@@ -95,6 +95,23 @@ def _mismatch(model: str, how: str) -> InputError:
     return InputError(f"model: the weights of {model} do not match its config.json ({how}): restore the original files")
 
 
+def find_head(model: str, stored: dict[str, Tensor], meta_model: Any) -> Tensor:
+    """Return the stored output embedding, or the input embedding if that serves as both. Errors name `model`.
+
+    It is found by its shape, since its name differs between families, and between versions of transformers.
+    """
+    embedding = meta_model.get_input_embeddings()
+    (embedding_name,) = [name for name, module in meta_model.base_model.named_children() if module is embedding]
+    outside_layers = {name: tensor for name, tensor in stored.items() if "layers." not in name}
+    names = [name for name, tensor in outside_layers.items() if tensor.shape == embedding.weight.shape]
+    heads = [name for name in names if not name.endswith(f"{embedding_name}.weight")]
+    if not heads and meta_model.get_output_embeddings().weight is embedding.weight:
+        heads = names
+    if len(heads) != 1:
+        raise _mismatch(model, f"they hold {len(heads)} output embeddings of shape {list(embedding.weight.shape)}")
+    return stored[heads[0]]
+
+
 def has_untied_head(stored: dict[str, Tensor], meta_model: Any) -> bool:
     """Return whether the files hold two different matrices, although the config ties the head to the embedding."""
     embedding = meta_model.get_input_embeddings().weight

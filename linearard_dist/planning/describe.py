@@ -40,12 +40,16 @@ def summary(plan: Plan) -> str:
         ("Budget", f"{recipe.tokens:,} tokens in {recipe.steps:,} steps"),
         ("Layout", f"{ranks} on {plan.hardware.device_type}, frozen weights {frozen}"),
     ]
-    if spec.native_length < (declared := rope.native_length(spec.base_config)):
+    if recipe.is_repair:
+        rows.insert(2, ("", "A repair: the config stays as it is, and the gates compare with the teacher"))
+    elif spec.native_length < (declared := rope.native_length(spec.base_config)):
         is_overstated = rope.trained_length(spec.base_config) < declared
         cause = "which is more than the model was trained at" if is_overstated else "and rope.native_length lowers that"
         rows.insert(2, ("", f"The config declares {declared:,}, {cause}"))
     if recipe.sliding_window == "remove" and (window := window_of_every_layer(spec.base_config)):
         rows.insert(2, ("", f"The sliding window of {window:,} tokens is removed"))
+    if spec.separate_teacher:
+        rows.insert(1, ("Teacher", _separate_teacher(plan)))
     if plan.runner_up:
         rows.append(("", f"The teacher runs inside the students: {_why_rejected(plan.runner_up, plan)}"))
     return _table(rows)
@@ -121,6 +125,12 @@ def warnings(plan: Plan) -> list[str]:
 
 def _table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
     return tabulate(rows, headers, tablefmt="simple" if headers else "plain", disable_numparse=True)
+
+
+def _separate_teacher(plan: Plan) -> str:
+    teacher = plan.spec.teacher
+    text = f"{plan.recipe.teacher}: {teacher.parameters / 1e6:,.1f}M parameters, {teacher.native_length:,} native"
+    return text if plan.spec.teacher_has_same_shape else f"{text}, of another shape, so only `logit` applies"
 
 
 def _why_rejected(with_teachers: Plan, chosen: Plan) -> str:

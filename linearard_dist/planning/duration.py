@@ -24,15 +24,19 @@ class BatchFlops(NamedTuple):
     student: float  # for each sequence
 
 
+def forward_flops(spec: ModelSpec, length: int) -> tuple[int, int]:
+    """Return the operations of a forward pass over one sequence: in the linear layers, and in causal attention."""
+    return 2 * length * spec.active_parameters, 2 * length**2 * spec.head_dim * spec.heads * spec.layers
+
+
 def count_flops(
     spec: ModelSpec, batch_spec: BatchSpec, objective: Objective, recompute: Recompute, trainable: int
 ) -> BatchFlops:
     """Count the operations of one batch, for a student that has `trainable` trainable parameters."""
-    linear = 2 * batch_spec.seq_len * spec.active_parameters
-    head_product = batch_spec.seq_len**2 * spec.head_dim  # one causal T × T product of one head
-    attention = 2 * head_product * spec.heads * spec.layers
+    linear, attention = forward_flops(spec, batch_spec.seq_len)
     forward = linear + attention
 
+    head_product = batch_spec.seq_len**2 * spec.head_dim  # one causal T × T product of one head
     heads_of = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads, "hidden": 0}
     relations = sum(8 * head_product * heads_of[tap.kind] for tap in objective.student_taps)
     weight_gradients = min(2 * batch_spec.seq_len * trainable, linear)
@@ -40,7 +44,7 @@ def count_flops(
     recomputed = (linear if recompute.keep_attention else forward) * recompute.layers / spec.layers
     return BatchFlops(
         batch=batch_spec.batch,
-        teacher=forward if objective.teacher_taps else 0,
+        teacher=sum(forward_flops(spec.teacher, batch_spec.seq_len)) if objective.teacher_taps else 0,
         student=forward + recomputed + backward + relations,
     )
 

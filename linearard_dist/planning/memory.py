@@ -43,19 +43,37 @@ class MemoryModel:
     resident: bool  # whether every student keeps the frozen weights in full, outside ZeRO-3
     local_teacher: bool  # whether the teacher runs inside the students
 
-    def tap_bytes(self, taps: Iterable[Tap], shard: Shard) -> int:
-        """Return the size of one shard of these taps, for one sequence."""
-        return self.itemsize * sum(math.prod(shard.shape(tap, self.spec.width, self.spec.head_dim)) for tap in taps)
+    @property
+    def separate_teacher_parameters(self) -> int:
+        """Those of a separate teacher that the students hold: all if it runs inside them, and otherwise its head."""
+        teacher = self.spec.separate_teacher
+        if teacher is None:
+            return 0
+        if self.local_teacher:
+            return teacher.parameters
+        return teacher.vocab_size * teacher.width if self.layout.teachers else 0
+
+    @property
+    def shares_weights_with_teacher(self) -> bool:
+        """Whether a student's frozen weights are also the teacher's, beside a copy of the trainable ones."""
+        return self.local_teacher and self.spec.separate_teacher is None
+
+    def tap_bytes(self, spec: ModelSpec, taps: Iterable[Tap], shard: Shard) -> int:
+        """Return the size of one shard of these taps of the model with `spec`, for one sequence."""
+        return self.itemsize * sum(math.prod(shard.shape(tap, spec.width, spec.head_dim)) for tap in taps)
 
     def message_bytes(self, batch_spec: BatchSpec, objective: Objective) -> int:
         """Return the size of the teacher's targets for one whole sequence."""
-        return self.tap_bytes(objective.teacher_taps, Shard(batch_spec.seq_len, self.spec.heads, self.spec.kv_heads))
+        teacher = self.spec.teacher
+        whole = Shard(batch_spec.seq_len, teacher.heads, teacher.kv_heads)
+        return self.tap_bytes(teacher, objective.teacher_taps, whole)
 
     def teacher_bytes(self, batch_spec: BatchSpec, objective: Objective, queue: int) -> float:
         """Return the peak of a teacher rank that runs `queue` sequences ahead of the students."""
         # Beside the queue, one message is in flight, one is being computed, and one is being packed.
         messages = (queue + 3) * self.message_bytes(batch_spec, objective)
-        return self.spec.parameters * self.itemsize + messages + self._working_set(batch_spec.seq_len, 1)
+        teacher = self.spec.teacher
+        return teacher.parameters * self.itemsize + messages + self._working_set(teacher, batch_spec.seq_len, 1)
 
     def student_bytes(
         self, batch_spec: BatchSpec, objective: Objective, micro_batch: int, recompute: Recompute
@@ -83,8 +101,8 @@ class MemoryModel:
 
     def _weights_and_optimizer(self) -> float:
         trainable = trainable_parameters(self.spec, self.tune)
-        frozen = self.spec.parameters
-        if self.tune.method != "lora" and not self.local_teacher:  # a local teacher keeps the original values too
+        frozen = self.spec.parameters + self.separate_teacher_parameters
+        if self.tune.method != "lora" and not self.shares_weights_with_teacher:
             frozen -= trainable
 
         if self.resident:
@@ -103,9 +121,8 @@ class MemoryModel:
             total += 16 * trainable / self.layout.students  # in fp32: the master weight, two moments and the gradient
         return total
 
-    def _working_set(self, tokens: float, share: float) -> float:
-        """Return a `share` of what one layer allocates while it runs, and then frees."""
-        spec = self.spec
+    def _working_set(self, spec: ModelSpec, tokens: float, share: float) -> float:
+        """Return a `share` of what one layer of the model with `spec` allocates while it runs, and then frees."""
         architecture = spec.architecture
         attention = 2 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         mlp = (architecture.saved_mlp_tensors + 1) * architecture.mlp_width
@@ -119,12 +136,16 @@ class MemoryModel:
         shard = Shard(batch_spec.seq_len, spec.heads, spec.kv_heads, 0, self.layout.sequence)  # rank 0's is the largest
         tokens = micro_batch * size_of(shard.tokens)
         saved = self._saved_for_backward(shard, objective, micro_batch, recompute)
-        taps = micro_batch * self.tap_bytes(objective.teacher_taps + objective.student_taps, shard)
+        targets = micro_batch * self.tap_bytes(spec.teacher, objective.teacher_taps, shard)
+        taps = targets + micro_batch * self.tap_bytes(spec, objective.student_taps, shard)
         cosine_inputs = 0  # fp32 copies of both models' hidden states
         if batch_spec.loss.hidden:
             cosine_inputs = 8 * tokens * spec.width * sum(tap.kind == "hidden" for tap in objective.student_taps)
-        transient = max(self._vocabulary_loss(batch_spec, tokens), self._working_set(tokens, 0.7))
-        return saved + taps + cosine_inputs + transient
+        transient = max(self._vocabulary_loss(batch_spec, tokens), self._working_set(spec, tokens, 0.7))
+        student_pass = saved + taps + cosine_inputs + transient
+        if spec.separate_teacher and self.local_teacher and targets:  # its pass ends before the student's begins
+            return max(student_pass, targets + self._working_set(spec.separate_teacher, tokens, 1))
+        return student_pass
 
     def _saved_for_backward(self, shard: Shard, objective: Objective, micro_batch: int, recompute: Recompute) -> float:
         spec = self.spec

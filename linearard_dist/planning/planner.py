@@ -88,11 +88,15 @@ def _candidate_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelS
     stages = [_check_stage(stage.batch_specs, spec, f"stages.{index}") for index, stage in enumerate(recipe.stages)]
     batches = [batch for stage in stages for batch in stage]
     needs_teacher = any(batch.needs_teacher for batch in batches)
-    max_sequence = min(spec.heads, *(batch.batch_spec.seq_len for batch in batches))
+    max_sequence = min(spec.heads, spec.teacher.heads, *(batch.batch_spec.seq_len for batch in batches))
     budget = (recipe.memory.gib or hardware.gib * USABLE_SHARE) * GIB
-    model_is_small = on_gpu and spec.parameters * dtype.itemsize <= RESIDENT_SHARE * budget
 
     for layout in candidate_layouts(recipe.parallel, size, max_sequence):
+        local_teacher = needs_teacher and not layout.teachers
+        parameters = spec.parameters
+        if local_teacher and spec.separate_teacher:
+            parameters += spec.separate_teacher.parameters
+        model_is_small = on_gpu and parameters * dtype.itemsize <= RESIDENT_SHARE * budget
         if recipe.tune.method == "full":
             resident = False
         elif recipe.memory.frozen == "auto" and not offload_device(zero_config, "param"):
@@ -106,7 +110,7 @@ def _candidate_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelS
             zero=for_layout(zero_config, layout.students, resident),
             itemsize=dtype.itemsize,
             resident=resident,
-            local_teacher=needs_teacher and not layout.teachers,
+            local_teacher=local_teacher,
         )
         options = _recompute_options(recipe.memory.recompute, spec.layers, resident, on_gpu)
         batch_plans = [
@@ -149,8 +153,14 @@ def _check_batch(batch_spec: BatchSpec, spec: ModelSpec, where: str) -> _Checked
     if not checked.needs_teacher:
         return checked
 
-    grouping = choose_grouping(batch_spec.long_teacher, seq_len, spec.native_length, where)
-    if grouping and any(spec.native_length < window < seq_len for window in spec.windows if window):
+    teacher = spec.teacher
+    grouping = choose_grouping(batch_spec.long_teacher, seq_len, teacher.native_length, where)
+    if grouping and any(teacher.native_length < window < seq_len for window in teacher.windows if window):
+        if spec.separate_teacher:
+            raise InputError(
+                f"teacher: its sliding window is longer than its native length and shorter than {where}.seq_len, "
+                "which the grouped teacher does not support: remove the window from its config"
+            )
         raise InputError(
             f"sliding_window: the model's window is longer than rope.native_length and shorter than {where}.seq_len, "
             "which the grouped teacher does not support: set sliding_window=remove"

@@ -12,15 +12,16 @@ FILE_BYTES = 1 << 29  # of a checkpoint, that a student gathers before it writes
 def loading_bytes(memory: MemoryModel) -> float:
     """Return the peak on a student's GPU while the model loads."""
     spec = memory.spec
+    parameters = spec.parameters + memory.separate_teacher_parameters
     elements: float
     if memory.resident:
-        elements = spec.parameters
+        elements = parameters
     elif offload_device(memory.zero, "param"):
         elements = 0
     else:
-        elements = spec.parameters / memory.layout.students
+        elements = parameters / memory.layout.students
     # Adapters, and a local teacher's copy of the trainable weights, are unsharded until ZeRO-3 takes them.
-    if memory.local_teacher or memory.tune.method == "lora":
+    if memory.shares_weights_with_teacher or memory.tune.method == "lora":
         elements += trainable_parameters(spec, memory.tune)
     return elements * memory.itemsize
 
@@ -50,7 +51,7 @@ def host_bytes(
     if offload_device(memory.zero, "optimizer"):
         offloaded += 20 * trainable_parameters(memory.spec, memory.tune)  # with two buffers of gradients
     if offload_device(memory.zero, "param"):
-        offloaded += model
+        offloaded += model + memory.separate_teacher_parameters * memory.itemsize
     writing = 3 * min(checkpoint_bytes(memory), students * FILE_BYTES)
     training = (offloaded + writing) * min(ranks / students, 1)
     always = TOKEN_BYTES * tokens + layer_inputs * min(ranks, students)

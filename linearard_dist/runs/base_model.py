@@ -1,7 +1,9 @@
-"""Checks that the base model is still the one that a run began with."""
+"""Checks that the base model and a separate teacher are still those that a run began with."""
 
+from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
 from linearard_dist.models.fingerprint import fingerprint
+from linearard_dist.models.teacher import fingerprint_of_teacher
 from linearard_dist.runs import migrate
 from linearard_dist.runs.folder import RunFolder
 
@@ -16,4 +18,13 @@ def check_base(run: RunFolder, model: str) -> None:
         raise InputError(
             f"model: this is not the model that the run began with: the weights or the config in {model} differ. "
             f"Restore them, name the right model, or choose another output than {run.location}"
+        )
+
+
+def check_teacher(run: RunFolder, recipe: Recipe) -> None:
+    """Raise InputError unless the recipe's `teacher` has the weights and the config of the run's, if it has one."""
+    if fingerprint_of_teacher(recipe) != run.read_manifest()["fingerprints"].get("teacher"):
+        raise InputError(
+            f"teacher: this is not the teacher that the run began with: the weights or the config in {recipe.teacher} "
+            f"differ. Restore them, name the right teacher, or choose another output than {run.location}"
         )

@@ -12,7 +12,7 @@ from linearard_dist import progress
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError, JobError, first_line, suggest
 from linearard_dist.models import adapters, hub, multimodal, tuning
-from linearard_dist.models.spec import ModelSpec, read_spec
+from linearard_dist.models.spec import ModelSpec, read_student_spec
 from linearard_dist.runs import atomic, auxiliary_files, checkpoints, export_manifest
 from linearard_dist.runs.adapter_config import config_for_adapter
 from linearard_dist.runs.base_model import check_base
@@ -101,12 +101,12 @@ def export_model(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: to
         except safetensors.SafetensorError as error:
             raise OSError(first_line(error)) from None
         check_base(checkpoint.run, recipe.model)  # it may have been replaced while it was read
-        _write_metadata(staging, recipe, read_spec(recipe), checkpoint, dtype)
+        _write_metadata(staging, recipe, read_student_spec(recipe), checkpoint, dtype)
 
 
 def export_adapter(recipe: Recipe, checkpoint: Checkpoint, output: Path, dtype: torch.dtype) -> None:
     """Write a peft adapter to `output`, with the config.json that the base model must be loaded with."""
-    spec = read_spec(recipe)
+    spec = read_student_spec(recipe)
     spec = dataclasses.replace(spec, student_config=config_for_adapter(spec), temperature=1)
     lora_config = tuning.lora_config(spec.projections, recipe.tune)
     lora_config.base_model_name_or_path = hub.repository(recipe.model)

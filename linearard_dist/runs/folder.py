@@ -278,12 +278,22 @@ class RunFolder:
         with held:
             yield
 
-    def record_start(self, recipe: Recipe, data_fingerprint: str, model_fingerprint: str, dtype: str) -> None:
-        """Write run.json, recipe.yaml and versions.json, for a start whose data and model the caller has checked.
+    def record_start(
+        self,
+        recipe: Recipe,
+        data_fingerprint: str,
+        model_fingerprint: str,
+        dtype: str,
+        teacher_fingerprint: str | None = None,
+    ) -> None:
+        """Write run.json, recipe.yaml and versions.json, for a start whose data and models the caller has checked.
 
         Call it before writing any other file: without run.json, the next start would take that for the user's.
+        Without a `teacher_fingerprint`, a recipe that has a separate teacher keeps the one that is recorded.
         """
         fingerprints = {"recipe": identity.fingerprint(recipe), "data": data_fingerprint, "model": model_fingerprint}
+        if recipe.teacher:
+            fingerprints["teacher"] = teacher_fingerprint or self.read_manifest()["fingerprints"]["teacher"]
         manifest = {"format": FORMAT, "fingerprints": fingerprints, "earlier": [], "appended_to": [], "dtype": dtype}
         manifest["export_dtype"] = None
         if self.has_progress():
@@ -294,8 +304,9 @@ class RunFolder:
             recipes = {*before["appended_to"], before["fingerprints"]["recipe"]} - {fingerprints["recipe"]}
             manifest["appended_to"] = sorted(shorter for shorter in recipes if identity.continues(recipe, shorter))
         atomic.write_json(self.manifest, manifest)
-        if Path(recipe.model).is_dir():  # so that `export` and `eval` find it from any directory
-            recipe = recipe.model_copy(update={"model": str(Path(recipe.model).absolute())})
+        for key, model in recipe.model_dump(include={"model", "teacher"}, exclude_none=True).items():
+            if Path(model).is_dir():  # so that `export` and `eval` find it from any directory
+                recipe = recipe.model_copy(update={key: str(Path(model).absolute())})
         atomic.write_text(self.recipe, dump_recipe(recipe))
         atomic.write_json(self.path / "versions.json", versions())
 

@@ -5,9 +5,9 @@ from typing import Any
 from linearard_dist.config.schema import Recipe
 from linearard_dist.hashing import digest
 
-# These say how and where a run is carried out. The model and the data are compared by content instead of by path.
+# These say how and where a run is carried out. The models and the data are compared by content instead of by path.
 _FREE_TO_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(("model", "output", "data", "parallel", "memory", "deepspeed", "attention"), True),
+    **dict.fromkeys(("model", "teacher", "output", "data", "parallel", "memory", "deepspeed", "attention"), True),
     **dict.fromkeys(("checkpoint", "eval", "wandb", "trust_remote_code"), True),
     "stages": {"__all__": {"micro_batch": True, "mix": {"__all__": {"micro_batch"}}}},
 }
@@ -55,4 +55,7 @@ def dotted(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 def training_keys(recipe: Recipe) -> dict[str, Any]:
     """Return the keys that a fingerprint covers. Defaults are left out, so a later release may add keys."""
-    return dotted(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True))
+    keys = dotted(recipe.model_dump(mode="json", exclude=_FREE_TO_CHANGE, exclude_defaults=True))
+    if recipe.teacher:
+        keys["teacher"] = "a separate model"
+    return keys

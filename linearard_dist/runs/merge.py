@@ -6,7 +6,7 @@ import torch
 
 from linearard_dist.config.schema import Recipe
 from linearard_dist.models import hub, tuning
-from linearard_dist.models.spec import read_spec
+from linearard_dist.models.spec import read_student_spec
 from linearard_dist.runs.checkpoints import Checkpoint
 
 _LORA_A = ".lora_A.default.weight"
@@ -16,7 +16,7 @@ _LORA_B = ".lora_B.default.weight"
 @torch.no_grad()
 def merged_model(recipe: Recipe, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Return a plain transformers model on the CPU, with the trained weights and the attention temperature in it."""
-    spec = read_spec(recipe)
+    spec = read_student_spec(recipe)
     model = hub.load_model(recipe.model, spec.student_config, dtype, recipe.trust_remote_code)
     weights = tuning.trainable(model.requires_grad_(True))  # every parameter, by the name that checkpoints use
     for name in checkpoint.weight_names():

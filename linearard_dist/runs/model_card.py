@@ -50,6 +50,7 @@ def write_card(
         metadata,
         template_str=TEMPLATE.read_text(encoding="utf-8"),
         base_name=_escape(base_name),
+        teacher_name=_escape(public_name(recipe.teacher)) if recipe.teacher else None,
         recipe=recipe,
         spec=spec,
         step=step,

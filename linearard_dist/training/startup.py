@@ -13,10 +13,12 @@ from linearard_dist.extend.request import Request
 from linearard_dist.extend.rerun import record_request
 from linearard_dist.models import hub
 from linearard_dist.models.fingerprint import fingerprint
+from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
+from linearard_dist.models.teacher import fingerprint_of_teacher
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs import auxiliary_files, eval_files, history, migrate, token_cache
-from linearard_dist.runs.base_model import check_base
+from linearard_dist.runs.base_model import check_base, check_teacher
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.metrics import check_wandb_installed
 from linearard_dist.runs.resume import find_resume_point
@@ -60,21 +62,25 @@ def claim(
     auxiliary_files.fetch(recipe.model)
     run.check_recipe(recipe)
     tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
+    check_shared_vocabulary(recipe, plan.spec, tokenizer)
     suite = suite_for(plan)
     held_out_tokens = suite.text_tokens if suite else 0
-    tokens = token_cache.prepare(run, recipe, tokenizer, plan.spec.vocab_size, held_out_tokens)
+    tokens = token_cache.prepare(run, recipe, tokenizer, plan.spec.shared_vocab_size, held_out_tokens)
     base_fingerprint = fingerprint(recipe.model)
+    teacher_fingerprint = fingerprint_of_teacher(recipe)
 
     held.enter_context(run.lock())
     run.check_recipe(recipe)  # another job may have come and gone meanwhile
     if run.has_progress():
         check_base(run, recipe.model)
+        check_teacher(run, recipe)
         migrate.write_missing_files(run.path)
     start = Start(secrets.token_hex(8), *find_resume_point(run, recipe))
     if start.step:
         log.info("Resuming after step %d of %d", start.step, recipe.steps)
 
-    run.record_start(recipe, tokens.fingerprint, base_fingerprint, str(plan.dtype).removeprefix("torch."))
+    dtype = str(plan.dtype).removeprefix("torch.")
+    run.record_start(recipe, tokens.fingerprint, base_fingerprint, dtype, teacher_fingerprint)
     record_request(request, run)
     tokens.save(run)
     eval_files.keep_copies(run, recipe.eval)

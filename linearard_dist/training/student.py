@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
 from linearard_dist.data.samples import Sample, Sampler
@@ -17,6 +17,7 @@ from linearard_dist.models import hub, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker, Positions
 from linearard_dist.models.self_check import patch_and_verify
+from linearard_dist.models.teacher import load_teacher, load_teacher_head, patch_teacher
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Receiver
 from linearard_dist.parallel.hardware import GIB
@@ -31,13 +32,32 @@ from linearard_dist.training.teacher import Teacher
 
 def load_weights(plan: Plan, device: torch.device) -> Any:
     """Load the model with the scaled RoPE: in full on `device` if frozen weights are resident, or else into shards."""
-    placement: dict[str, Any]
-    if plan.memory.resident:
-        placement = {"device_map": device}
-    else:
-        placement = {"context": engine.sharded_loading(plan.memory.zero)}
     recipe = plan.recipe
+    placement = _placement(plan, device)
     return hub.load_model(recipe.model, plan.spec.student_config, plan.dtype, recipe.trust_remote_code, **placement)
+
+
+def _placement(plan: Plan, device: torch.device) -> dict[str, Any]:
+    if plan.memory.resident:
+        return {"device_map": device}
+    return {"context": engine.sharded_loading(plan.memory.zero)}
+
+
+def _local_teacher_model(plan: Plan, student: Any, device: torch.device) -> Any:
+    """A separate teacher is placed as the student is. Any other shares the student's frozen weights."""
+    if plan.spec.separate_teacher is None:
+        return tuning.frozen_copy(student, engine.gather_parameter)
+    model = load_teacher(plan.recipe, plan.spec, plan.dtype, **_placement(plan, device))
+    patch_teacher(model, plan.spec, device, engine.gather_parameter)
+    return model.requires_grad_(False)
+
+
+def _head_of_teacher_ranks(plan: Plan, student: Any, device: torch.device) -> nn.Parameter:
+    """Teacher ranks send their last hidden state, and each student turns that into logits."""
+    if plan.spec.separate_teacher is None:
+        return tuning.frozen_copy(student.get_output_embeddings(), engine.gather_parameter).weight
+    weight = load_teacher_head(plan.recipe, plan.spec).to(device, plan.dtype, copy=True)
+    return nn.Parameter(weight, requires_grad=False)
 
 
 class Student:
@@ -76,21 +96,22 @@ class Student:
         self._positions = PositionMaker(spec, device)
         self._decoder = Decoder(model, spec, backend, group)
 
-        self._targets: Targets = NoTargets()
+        self._no_targets = NoTargets(spec.teacher, plan.dtype, device)
+        self._targets: Targets = self._no_targets
         if receiver:
-            self._targets = BridgedTargets(receiver, plan.layout, spec, plan.dtype, device)
+            self._targets = BridgedTargets(receiver, plan.layout, spec.teacher, plan.dtype, device)
         models = [model]
-        head = model.get_output_embeddings()
+        head = model.get_output_embeddings().weight
         teacher_head = head
         if plan.memory.local_teacher:
-            teacher_model = tuning.frozen_copy(model, engine.gather_parameter)
-            teacher = Teacher(Decoder(teacher_model, spec, backend, group), self._positions, device)
+            teacher_model = _local_teacher_model(plan, model, device)
+            teacher = Teacher(Decoder(teacher_model, spec.teacher, backend, group), self._positions, device)
             self._targets = LocalTargets(teacher)
             models.append(teacher_model)
-            teacher_head = teacher_model.get_output_embeddings()
+            teacher_head = teacher_model.get_output_embeddings().weight
         elif any(batch_plan.batch_spec.loss.logit for batch_plan in plan.batch_plans):
-            teacher_head = tuning.frozen_copy(head, engine.gather_parameter)
-        self._head = Head(head.weight, teacher_head.weight)
+            teacher_head = _head_of_teacher_ranks(plan, model, device)
+        self._head = Head(head, teacher_head, spec)
 
         if recipe.tune.method == "lora":
             torch.manual_seed(recipe.seed)
@@ -179,13 +200,13 @@ class Student:
         positions = self._positions_of(batch, samples)
         # A teacher in this process may share sharded weights, so it runs even where its targets have weight 0.
         needs_teacher = objective.teacher_taps and (indices or self._plan.memory.local_teacher)
-        targets = self._targets if needs_teacher else NoTargets()
+        targets = self._targets if needs_teacher else self._no_targets
         metrics = {}
 
         def compute() -> Tensor:
             collect_targets = targets.request(batch, samples, shard)
             taps = self._decoder(tokens, positions, objective.student_taps, shard, batch.recompute)
-            loss, terms = objective(Outputs(taps, collect_targets(taps), labels, positions.documents, self._head))
+            loss, terms = objective(Outputs(taps, collect_targets(), labels, positions.documents, self._head))
             for name, value in ({"loss": loss.detach()} | terms).items():
                 metrics[name] = weight * value
             return weight * loss

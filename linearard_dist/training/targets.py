@@ -22,11 +22,11 @@ Taps = dict[Tap, Tensor]
 class Targets(Protocol):
     """A source of the teacher's activations."""
 
-    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[Taps], Taps]:
+    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[], Taps]:
         """Ask for this rank's `shard` of the targets of one micro-batch, before the student's forward pass.
 
         Returns:
-            A function to call after that pass. It takes the student's taps, and returns the teacher's once they exist.
+            A function to call after that pass. It returns the teacher's taps once they exist.
         """
 
     def metrics(self) -> dict[str, float]:
@@ -34,11 +34,20 @@ class Targets(Protocol):
         return {}
 
 
+@dataclass(frozen=True)
 class NoTargets(Targets):
-    """Uses the student's own taps: for a batch that needs no teacher, and for a replica with no samples left."""
+    """Returns zeros: for a batch that needs no teacher, and for a replica with no samples left."""
 
-    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[Taps], Taps]:
-        return lambda student_taps: {tap: student_taps[tap].detach() for tap in batch.objective.teacher_taps}
+    spec: ModelSpec  # the teacher's
+    dtype: torch.dtype
+    device: torch.device
+
+    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[], Taps]:
+        targets = {}
+        for tap in batch.objective.teacher_taps:
+            shape = shard.shape(tap, self.spec.width, self.spec.head_dim)
+            targets[tap] = torch.zeros(len(samples), *shape, dtype=self.dtype, device=self.device)
+        return lambda: targets
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,9 @@ class LocalTargets(Targets):
 
     teacher: Teacher
 
-    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[Taps], Taps]:
+    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[], Taps]:
         targets = self.teacher.targets(batch, samples, shard)
-        return lambda _: targets
+        return lambda: targets
 
 
 @dataclass(frozen=True)
@@ -58,11 +67,11 @@ class BridgedTargets(Targets):
 
     receiver: Receiver
     layout: Layout
-    spec: ModelSpec
+    spec: ModelSpec  # the teacher's
     dtype: torch.dtype
     device: torch.device
 
-    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[Taps], Taps]:
+    def request(self, batch: Batch, samples: list[Sample], shard: Shard) -> Callable[[], Taps]:
         shapes = {tap: shard.shape(tap, self.spec.width, self.spec.head_dim) for tap in batch.objective.teacher_taps}
         sizes = [math.prod(shape) for shape in shapes.values()]
         buffer = torch.empty(len(samples), sum(sizes), dtype=self.dtype, device=self.device)
@@ -72,7 +81,7 @@ class BridgedTargets(Targets):
             messages.append((teacher_rank, Header(sample.index, sample.checksum)))
         wait = self.receiver.request(messages, buffer)
 
-        def collect(_: Taps) -> Taps:
+        def collect() -> Taps:
             wait()
             parts = buffer.split(sizes, 1)
             return {tap: part.view(len(samples), *shapes[tap]) for tap, part in zip(shapes, parts, strict=True)}

@@ -1,16 +1,15 @@
-"""The teacher: the frozen model with its original RoPE, on a dedicated rank or inside a student's process."""
+"""The teacher: a frozen model with its own RoPE, on a dedicated rank or inside a student's process."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from linearard_dist.data.samples import Sample, Sampler
-from linearard_dist.models import hub
 from linearard_dist.models.decoder import Decoder
-from linearard_dist.models.patch import patch_model
 from linearard_dist.models.positions import PositionMaker
+from linearard_dist.models.teacher import load_teacher, patch_teacher
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Header, Sender
 from linearard_dist.parallel.shard import Shard, Tap
@@ -32,7 +31,9 @@ class Teacher:
         """Return the `shard` of each teacher tap that the batch's objective needs, for one micro-batch."""
         tokens = stack_on_device([sample.tokens for sample in samples], self.device)
         positions = self.positions.teacher(shard.length, batch.grouping).within(documents_of(samples, self.device))
-        return self.decoder(tokens, positions, batch.objective.teacher_taps, shard)
+        spec = self.decoder.spec
+        own_shard = replace(shard, heads=spec.heads, kv_heads=spec.kv_heads)  # the same tokens, and its own heads
+        return self.decoder(tokens, positions, batch.objective.teacher_taps, own_shard)
 
 
 def serve(plan: Plan, rank: int, device: torch.device, sampler: Sampler, sender: Sender, steps: Iterable[Step]) -> None:
@@ -79,7 +80,7 @@ def _assigned_samples(plan: Plan, rank: int, steps: Iterable[Step]) -> Iterator[
 def _load(plan: Plan, device: torch.device) -> Teacher:
     recipe = plan.recipe
     spec = plan.spec
-    model = hub.load_model(recipe.model, spec.teacher_config, plan.dtype, recipe.trust_remote_code, device_map=device)
-    patch_model(model, spec.architecture)
+    model = load_teacher(recipe, spec, plan.dtype, device_map=device)
+    patch_teacher(model, spec, device, Tensor.detach)
     backend = choose_backend(recipe.attention, device, plan.dtype)
-    return Teacher(Decoder(model, spec, backend), PositionMaker(spec, device), device)
+    return Teacher(Decoder(model, spec.teacher, backend), PositionMaker(spec, device), device)

@@ -30,7 +30,7 @@ from linearard_dist.planning.memory import REMEDIES
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import choose_plan
 from linearard_dist.runs import atomic, checkpoints, result
-from linearard_dist.runs.base_model import check_base
+from linearard_dist.runs.base_model import check_base, check_teacher
 from linearard_dist.runs.bucket import open_for_job
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.status_file import LaunchStatus, StatusWriter
@@ -111,6 +111,7 @@ class _Worker:
         peers.all_gather("finished", None, "to finish")
         if self._status:
             check_base(run, recipe.model)
+            check_teacher(run, recipe)
             if self._request.has_auto_stages:
                 check_not_worse(run)
             with run.syncing():

@@ -43,6 +43,15 @@ def test_another_device_recipe_or_model_is_named(assets):
         rendezvous([usual, usual, assets.request("run", model=other_weights(assets))])
 
 
+def test_a_teacher_may_lie_elsewhere_but_not_differ(assets, tmp_path):
+    usual = assets.request("run", teacher=assets.model())
+    rendezvous([usual, assets.request("run", teacher=shutil.copytree(assets.model(), tmp_path / "copy")), usual])
+    with pytest.raises(InputError, match="process 2 on gamma differs in the teacher's weights"):
+        rendezvous([usual, usual, assets.request("run", teacher=other_weights(assets))])
+    with pytest.raises(InputError, match="process 1 on beta differs in whether it has a separate teacher"):
+        rendezvous([usual, assets.request("run"), usual])
+
+
 def other_weights(assets):
     folder = shutil.copytree(assets.model(), assets.folder / "one-bit-off", dirs_exist_ok=True)
     content = (folder / "model.safetensors").read_bytes()

@@ -43,7 +43,8 @@ def of(size):
             port = listener.getsockname()[1]
             store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
         # The last, a teacher otherwise, takes a job of one: DeepSpeed's counters must stay alike among the students.
-        for work in [one.submit(_work, request, n, ranks, store.port) for n, one in enumerate(processes[-ranks:])]:
+        chosen = processes[:ranks] if ranks > 1 else processes[-1:]
+        for work in [one.submit(_work, request, n, ranks, store.port) for n, one in enumerate(chosen)]:
             work.result()
         return RunFolder(recipe.output)
 

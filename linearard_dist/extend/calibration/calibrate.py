@@ -16,6 +16,7 @@ from linearard_dist.extend.calibration.relation_weights import choose_relation_w
 from linearard_dist.extend.calibration.scaling import choose_scaling
 from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.scaling import Scalings
+from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import choose_plan
 
@@ -36,7 +37,13 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    model: Any, plan: Plan, scalings: Scalings, text: CalibrationText, vocabulary: Vocabulary, lr_guess: float | None
+    model: Any,
+    plan: Plan,
+    scalings: Scalings,
+    text: CalibrationText,
+    vocabulary: Vocabulary,
+    lr_guess: float | None,
+    separate_teacher: Any = None,
 ) -> Calibration:
     """Measure the scaling, the relations' weights and the learning rate. Each builds on those before it.
 
@@ -47,6 +54,7 @@ def calibrate(
         text: to measure on.
         vocabulary: the tokens that drills are made of.
         lr_guess: where the search for the rate begins, or None if the user has set the rate.
+        separate_teacher: the recipe's `teacher` on the same device, if it has one. It is of no use afterwards either.
     """
     scaling = plan.recipe.rope
     length = len(text.windows[0])
@@ -59,16 +67,18 @@ def calibrate(
     held_out = text.windows[:HELD_OUT_WINDOWS]
     training = text.windows[HELD_OUT_WINDOWS:]
     with progress.phase("Calibrating"):
-        probe = Probe(model, one_rank)
-        if searches:
+        probe = Probe(model, one_rank, separate_teacher)
+        if not searches:
+            log.info("Scaling and learning rate: the defaults, since measuring them would outweigh so short a run.")
+        elif not plan.recipe.is_repair:
             scaling, table = choose_scaling(probe, scalings, text, vocabulary, plan.spec.target_length)
             log.info("Scaling: the one with *, by the untrained model's losses.\n%s", textwrap.indent(table, "  "))
             probe.use_scaling(scaling)
-        else:
-            log.info("Scaling and learning rate: the defaults, since measuring them would outweigh so short a run.")
 
-        weights, evidence = choose_relation_weights(probe, held_out[:2])
-        log.info("Relation weights: %s.", evidence)
+        weights = RelationWeights()
+        if plan.spec.teacher_has_same_shape:
+            weights, evidence = choose_relation_weights(probe, held_out[:2])
+            log.info("Relation weights: %s.", evidence)
 
         if not searches or lr_guess is None:
             return Calibration(scaling, weights)
@@ -81,4 +91,5 @@ def calibrate(
 def _plan_for_one_rank(plan: Plan, length: int) -> Plan:
     stage = Stage.model_validate({"seq_len": length, "steps": 1, "lr": 1, "loss": ANCHOR_LOSS})
     keys = {"stages": (stage,), "parallel": Parallel(), "memory": Memory(gib=plan.recipe.memory.gib), "deepspeed": None}
-    return choose_plan(plan.recipe.model_copy(update=keys), 1, plan.hardware._replace(nodes=()), plan.spec)
+    recipe = with_losses_for_teacher(plan.recipe.model_copy(update=keys), plan.spec)
+    return choose_plan(recipe, 1, plan.hardware._replace(nodes=()), plan.spec)

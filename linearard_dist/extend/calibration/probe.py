@@ -14,13 +14,15 @@ from torch import Tensor
 
 from linearard_dist.config.rope import Rope
 from linearard_dist.data.samples import Sample
+from linearard_dist.losses.next_token import Head
 from linearard_dist.models import rope, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker, Positions
 from linearard_dist.models.self_check import patch_and_verify
+from linearard_dist.models.spec import ModelSpec
+from linearard_dist.models.teacher import patch_teacher
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.ops.kl import relation_kl
-from linearard_dist.ops.vocabulary import vocabulary_loss
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.planning.plan import Plan
 
@@ -33,9 +35,10 @@ class Probe:
     Args:
         model: the base model on its device. It is patched and trained in place.
         plan: for one rank. It gives the trained weights, the optimizer, and the activation checkpointing.
+        separate_teacher: the recipe's `teacher` on that device, if it has one. It is patched in place.
     """
 
-    def __init__(self, model: Any, plan: Plan) -> None:
+    def __init__(self, model: Any, plan: Plan, separate_teacher: Any = None) -> None:
         recipe = plan.recipe
         spec = plan.spec
         self._spec = spec
@@ -43,18 +46,25 @@ class Probe:
         self._device = model.device
         self._recompute = dataclasses.replace(plan.batch_plans[0].recompute, resident=True)
         self._last_hidden = Tap("hidden", spec.layers - 1)
+        self._teacher_last_hidden = Tap("hidden", spec.teacher.layers - 1)
+        self._grouping = plan.batch_plans[0].grouping
         self._targets: dict[bytes, Tensor] = {}  # the teacher's last hidden state, by window
 
         patch_and_verify(model, dataclasses.replace(spec, student_config=spec.teacher_config), self._device, _copy)
         tuning.unfreeze(model, spec.projections, recipe.tune)
-        teacher = tuning.frozen_copy(model, _copy)
+        if separate_teacher is None:
+            teacher = tuning.frozen_copy(model, _copy)
+        else:
+            teacher = separate_teacher.requires_grad_(False)
+            patch_teacher(teacher, spec, self._device, Tensor.detach)
         if recipe.tune.method == "lora":
             torch.manual_seed(recipe.seed)
             with self._device:
                 tuning.add_lora(model, spec.projections, recipe.tune.model_copy(update={"dropout": 0.0}))
         backend = choose_backend(recipe.attention, self._device, plan.dtype)
-        self._teacher = Decoder(teacher, spec, backend)
+        self._teacher = Decoder(teacher, spec.teacher, backend)
         self._student = Decoder(model, spec, backend)
+        self._head = Head(model.get_output_embeddings().weight, teacher.get_output_embeddings().weight, spec)
         self._weights = list(tuning.trainable(model).values())
         self._positions = PositionMaker(spec, self._device)
 
@@ -68,13 +78,13 @@ class Probe:
         """The `logit` loss on a window."""
         key = window.tobytes()
         if key not in self._targets:
-            self._targets[key] = self._run_teacher(window, [self._last_hidden])[self._last_hidden][0]
+            tap = self._teacher_last_hidden
+            self._targets[key] = self._run_teacher(window, [tap])[tap][0]
         hidden = self._run_student(window, self._positions.student(len(window)), [self._last_hidden])
-        loss, _, _ = vocabulary_loss(
+        loss, _, _ = self._head(
             hidden[self._last_hidden][0],
-            _head(self._student),
+            self._targets[key],
             labels=None,
-            teacher=(self._targets[key], _head(self._teacher)),
             lm=0,
             logit=1 / len(window),
             transform=self._spec.logit_transform,
@@ -99,11 +109,10 @@ class Probe:
         hidden = self._run_student(sample.tokens, positions, [self._last_hidden])[self._last_hidden][0]
         places = self._tensor(np.flatnonzero(sample.answers))
         labels = self._tensor(sample.tokens)[places]
-        _, cross_entropy, _ = vocabulary_loss(
+        _, cross_entropy, _ = self._head(
             hidden[places - 1],
-            _head(self._student),
+            None,
             labels=(labels, torch.ones_like(labels, dtype=torch.float32)),
-            teacher=None,
             lm=1,
             logit=0,
             transform=self._spec.logit_transform,
@@ -141,22 +150,19 @@ class Probe:
 
     @torch.no_grad()
     def _run_teacher(self, window: np.ndarray, taps: list[Tap]) -> dict[Tap, Tensor]:
-        positions = self._positions.teacher(len(window), None)
-        return self._teacher(self._tensor(window)[None], positions, taps, self._whole(window))
+        positions = self._positions.teacher(len(window), self._grouping)
+        return self._teacher(self._tensor(window)[None], positions, taps, _whole(window, self._spec.teacher))
 
     def _run_student(self, window: np.ndarray, positions: Positions, taps: list[Tap]) -> dict[Tap, Tensor]:
         recompute = self._recompute if torch.is_grad_enabled() else None
-        return self._student(self._tensor(window)[None], positions, taps, self._whole(window), recompute)
-
-    def _whole(self, window: np.ndarray) -> Shard:
-        return Shard(len(window), self._spec.heads, self._spec.kv_heads)
+        return self._student(self._tensor(window)[None], positions, taps, _whole(window, self._spec), recompute)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).long().to(self._device)
 
 
-def _head(decoder: Decoder) -> Tensor:
-    return decoder.model.get_output_embeddings().weight
+def _whole(window: np.ndarray, spec: ModelSpec) -> Shard:
+    return Shard(len(window), spec.heads, spec.kv_heads)
 
 
 def _copy(parameter: Tensor) -> Tensor:
