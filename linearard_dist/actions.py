@@ -50,10 +50,11 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     dry_run = resolve_without_weights(request, open_run(request.output))
     recipe = dry_run.recipe
     job = make_plan(recipe, size, hardware)
+    warnings = unused_keys(request, recipe)
     if not hub.has_only_config(recipe.model):  # which is enough to book hardware with, and has no tokenizer
         tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
         if not hub.has_only_config(recipe.teacher_source):
-            check_shared_vocabulary(recipe, job.spec, tokenizer)
+            warnings += check_shared_vocabulary(recipe, job.spec, tokenizer)
         check_data(recipe, tokenizer, job.spec.shared_vocab_size)
     check_files(recipe.eval)
 
@@ -64,7 +65,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     log.info("%s", describe.details(job))
     if not request.is_complete:
         log.info("\n%s", describe_choices(request, recipe))
-    for warning in unused_keys(request, recipe):
+    for warning in warnings:
         log.warning("%s", warning)
     if dry_run.estimates:
         measured = ", ".join([*dry_run.pending, "the calibration, which may change the choices above"])

@@ -24,7 +24,8 @@ def with_true_lengths(request: Request, base: Any) -> Request:
     native = request.rope.native_length or rope.trained_length(base)
     if native != declared:
         keys["native_length"] = native
-    wanted = _with_target_in_tokens(keys, native)
+    keys = _with_target_in_tokens(keys, native)
+    wanted = validate_section("rope", RopeRequest, keys)
     target = keys.get("target_length") or native * keys["factor"]
 
     is_scaled = rope.parameters_of(base)["rope_type"] != "default"
@@ -60,7 +61,7 @@ def _repair_keys(request: Request, base: Any) -> RopeRequest:
     stated = rope.stated_length(base)
     if rope.parameters_of(base) == rope.parameters_of(original):  # not scaled, so it overstates what the original does
         stated = min(stated, rope.trained_length(base))
-    elif stated <= rope.teaching_length(original):  # some with `linear` scaling state the unscaled length
+    elif base.max_position_embeddings == original.max_position_embeddings:  # only a scaling was added to the config
         stated = max(stated, rope.max_native_length(base))
     native = request.rope.native_length or min(rope.teaching_length(original), stated)
     if native > stated:
@@ -68,11 +69,11 @@ def _repair_keys(request: Request, base: Any) -> RopeRequest:
     keys = {"factor": stated / native, "native_length": native, "temperature": 1}
     keys |= request.rope.model_dump(exclude_none=True)
     keys.setdefault("target_length", round(native * keys["factor"]))
-    return _with_target_in_tokens(keys, native)
+    return validate_section("rope", RopeRequest, _with_target_in_tokens(keys, native))
 
 
-def _with_target_in_tokens(keys: dict[str, Any], native: int) -> RopeRequest:
+def _with_target_in_tokens(keys: dict[str, Any], native: int) -> dict[str, Any]:
     target = keys.get("target_length")
     if isinstance(target, str):
-        keys = keys | {"target_length": round(native * float(target.removesuffix("x")))}
-    return validate_section("rope", RopeRequest, keys)
+        return keys | {"target_length": round(native * float(target.removesuffix("x")))}
+    return keys

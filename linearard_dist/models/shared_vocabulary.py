@@ -3,7 +3,6 @@
 Only the student's tokenizer makes tokens, so the two may differ in their chat templates and in how they split a text.
 """
 
-import logging
 from typing import Any
 
 from linearard_dist.config.schema import Recipe
@@ -13,10 +12,8 @@ from linearard_dist.models.spec import ModelSpec
 
 _REMEDY = "A teacher must share the model's vocabulary: choose one of the same family"
 
-log = logging.getLogger(__name__)
 
-
-def check_shared_vocabulary(recipe: Recipe, spec: ModelSpec, tokenizer: Any) -> None:
+def check_shared_vocabulary(recipe: Recipe, spec: ModelSpec, tokenizer: Any) -> list[str]:
     """Raise InputError unless the recipe's `teacher`, if it has one, can read and predict all of the model's tokens.
 
     The embeddings may be padded to different sizes. An added token may have another name in the teacher, since
@@ -26,14 +23,16 @@ def check_shared_vocabulary(recipe: Recipe, spec: ModelSpec, tokenizer: Any) -> 
         recipe: names the teacher.
         spec: has the sizes of both embeddings.
         tokenizer: the model's, or None if it has none.
+
+    Returns:
+        The warnings.
     """
     if recipe.teacher is None:
-        return
+        return []
     with errors_under("teacher"):
         teacher_tokenizer = hub.load_tokenizer(recipe.teacher, recipe.trust_remote_code)
     if tokenizer is None or teacher_tokenizer is None:
-        _check_sizes_alone(recipe.model if tokenizer is None else recipe.teacher, spec)
-        return
+        return _check_sizes_alone(recipe.model if tokenizer is None else recipe.teacher, spec)
 
     own = _tokens_by_id(tokenizer, spec.vocab_size)
     teachers = _tokens_by_id(teacher_tokenizer, spec.teacher.vocab_size)
@@ -50,12 +49,12 @@ def check_shared_vocabulary(recipe: Recipe, spec: ModelSpec, tokenizer: Any) -> 
             f"teacher: {recipe.teacher} differs in {len(conflicts):,} of the model's {len(own):,} tokens "
             f"({example(conflicts[0])}). {_REMEDY}"
         )
-    if different:
-        log.warning(
-            "The teacher has other names for %d added tokens (%s). It may predict badly where your text has those",
-            len(different),
-            example(different[0]),
-        )
+    if not different:
+        return []
+    return [
+        f"The teacher has other names for {len(different)} of the added tokens ({example(different[0])}). It may "
+        "predict badly where your text has those."
+    ]
 
 
 def _tokens_by_id(tokenizer: Any, vocab_size: int) -> dict[int, str]:
@@ -63,10 +62,10 @@ def _tokens_by_id(tokenizer: Any, vocab_size: int) -> dict[int, str]:
     return {token_id: token for token, token_id in tokenizer.get_vocab().items() if token_id < vocab_size}
 
 
-def _check_sizes_alone(without_tokenizer: str, spec: ModelSpec) -> None:
+def _check_sizes_alone(without_tokenizer: str, spec: ModelSpec) -> list[str]:
     if spec.vocab_size != spec.teacher.vocab_size:
         raise InputError(
             f"teacher: its vocabulary has {spec.teacher.vocab_size:,} rows and the model's {spec.vocab_size:,}, and "
             f"{without_tokenizer} has no tokenizer to show that the difference is padding. {_REMEDY}"
         )
-    log.warning("%s has no tokenizer, so only the size of the teacher's vocabulary is checked", without_tokenizer)
+    return [f"{without_tokenizer} has no tokenizer, so only the size of the teacher's vocabulary is checked."]

@@ -62,7 +62,8 @@ def claim(
     auxiliary_files.fetch(recipe.model)
     run.check_recipe(recipe)
     tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
-    check_shared_vocabulary(recipe, plan.spec, tokenizer)
+    for warning in check_shared_vocabulary(recipe, plan.spec, tokenizer):
+        log.warning("%s", warning)
     suite = suite_for(plan)
     held_out_tokens = suite.text_tokens if suite else 0
     tokens = token_cache.prepare(run, recipe, tokenizer, plan.spec.shared_vocab_size, held_out_tokens)

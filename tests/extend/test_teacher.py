@@ -74,6 +74,7 @@ def test_a_written_recipe_that_needs_the_same_shape_is_refused(assets, term):
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 16384),
         ({"rope_scaling": {"type": "yarn", "factor": 10.0, "original_max_position_embeddings": 4096},
           "max_position_embeddings": 32768}, 32768),  # scaled further than it states, as our own exports are
+        ({"rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 2048}}, 16384),
         ({"rope_theta": 1e6, "max_position_embeddings": 20000}, 20000),
         ({}, 4096),  # damaged, and not scaled
     ],
@@ -117,7 +118,7 @@ def test_a_teacher_with_another_cap_on_its_logits_is_refused(assets):
 
 def check_vocabulary(assets, teacher, model="llama"):
     recipe = assets.recipe("run", model=model, teacher=str(teacher))
-    check_shared_vocabulary(recipe, read_spec(recipe), hub.load_tokenizer(recipe.model))
+    return check_shared_vocabulary(recipe, read_spec(recipe), hub.load_tokenizer(recipe.model))
 
 
 def with_tokenizer_edited(source, folder, old, new):
@@ -137,11 +138,11 @@ def test_a_vocabulary_of_the_same_size_with_other_ids_is_refused(assets, tmp_pat
         actions.plan(assets.request(tmp_path / "run", teacher=teacher), None, 8, 80)
 
 
-def test_padding_and_renamed_added_tokens_pass_but_a_missing_token_does_not(assets, tmp_path, caplog):
-    check_vocabulary(assets, teachers.larger(assets))
-    assert not caplog.text
-    check_vocabulary(assets, with_tokenizer_edited(assets.model(), tmp_path / "renamed", "</s>", "<|end|>"))
-    assert "id 1 is '</s>' in the model, and '<|end|>' in the teacher" in caplog.text
+def test_padding_and_renamed_added_tokens_pass_but_a_missing_token_does_not(assets, tmp_path):
+    assert check_vocabulary(assets, teachers.larger(assets)) == []
+    renamed = with_tokenizer_edited(assets.model(), tmp_path / "renamed", "</s>", "<|end|>")
+    (warning,) = check_vocabulary(assets, renamed)
+    assert "id 1 is '</s>' in the model, and '<|end|>' in the teacher" in warning
 
     model = shutil.copytree(teachers.larger(assets), tmp_path / "model")
     tokenizer = hub.load_tokenizer(str(model))
