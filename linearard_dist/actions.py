@@ -36,7 +36,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     """Log what a job would do, and return the plan's fields."""
     from linearard_dist.data.source_checks import check_data
     from linearard_dist.evaluation.eval_data import check_files
-    from linearard_dist.extend.resolve import resolve_without_weights
+    from linearard_dist.extend.resolve import expected_preparation, resolve_without_weights
     from linearard_dist.models import hub
     from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
     from linearard_dist.parallel import layout
@@ -57,20 +57,21 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
             warnings += check_shared_vocabulary(recipe, job.spec, tokenizer)
         check_data(recipe, tokenizer, job.spec.shared_vocab_size)
     check_files(recipe.eval)
+    if gpus and gpus != size:
+        warnings.append(
+            f"The recipe's `parallel` makes {size} ranks on {gpus} GPUs. Set parallel={{}} to leave it open."
+        )
+    preparation = expected_preparation(request, dry_run, job)
 
     if gpus:
         log.info("Proposed for %d GPUs of %g GiB, %d to a node:\n", gpus, gpu_gib, min(gpus_per_node, gpus))
-    if gpus and gpus != size:
-        log.warning("The recipe's `parallel` makes %d ranks on %d GPUs. Set parallel={} to leave it open", size, gpus)
-    log.info("%s", describe.details(job))
+    log.info("%s", describe.details(job, preparation, warnings))
     if not request.is_complete:
         log.info("\n%s", describe_choices(request, recipe))
-    for warning in warnings:
-        log.warning("%s", warning)
     if dry_run.estimates:
         measured = ", ".join([*dry_run.pending, "the calibration, which may change the choices above"])
         log.info("These need the weights, and follow at the start: %s.", measured)
-    return describe.as_json(job)
+    return describe.as_json(job, preparation, warnings)
 
 
 def preview(request: Request, as_json: bool) -> None:

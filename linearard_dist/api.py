@@ -153,8 +153,8 @@ def plan(
     """Check a recipe and show what it would do, with no GPU or weights. With `gpus`, as a job on that many would.
 
     Returns:
-        `fits`, `teachers`, `students`, `sequence`, `student_gib`, `teacher_gib`, `hours`, `host_gib`, `disk_gib`
-        and `warnings`.
+        `fits`, `teachers`, `students`, `sequence`, `student_gib`, `teacher_gib`, `hours`, `total_hours`,
+        `host_gib`, `disk_gib` and `warnings`.
     """
     if not (gpus is None or gpus >= 1) or gpus_per_node < 1 or not 1 <= gpu_gib < 1e6:
         raise InputError(

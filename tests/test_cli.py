@@ -52,7 +52,7 @@ def test_plan_gives_json_and_a_status_for_scripts(capsys, monkeypatch):
     status, text, _ = run(capsys, monkeypatch, *words, "--gpus", 32, "--gpus-per-node", 4)
     found = json.loads(text)
     assert (status, found["fits"], found["teachers"], found["students"]) == (0, True, 0, 32)
-    assert found["hours"] > 0
+    assert found["total_hours"] > found["hours"] > 0
     assert found["disk_gib"] > 131
     status, text, _ = run(capsys, monkeypatch, *words, "--gpus", 1)
     assert (status, json.loads(text)["fits"]) == (3, False)

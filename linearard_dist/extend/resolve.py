@@ -36,6 +36,7 @@ from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.spec import ModelSpec, build_spec
 from linearard_dist.models.teacher import load_teacher
 from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.planning.job_time import Preparation
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import USABLE_SHARE, choose_plan, make_plan
 from linearard_dist.runs import auxiliary_files
@@ -86,6 +87,13 @@ def resolve_without_weights(request: Request, run: RunFolder, *, read_hub: bool 
         synthetic_sources=dict.fromkeys(_synthetic_corpora(tokenizer), BUILT_IN_TEXT),
     )
     return DryRun(_automatic_recipe(request, scaling, spec, estimates), estimates)
+
+
+def expected_preparation(request: Request, dry_run: DryRun, plan: Plan) -> Preparation:
+    """Say what `resolve` will do with the weights, for the time in the plan of a dry run."""
+    is_new = dry_run.estimates is not None
+    can_calibrate = _fits_one_device(plan.spec, plan.hardware, request.precision)
+    return Preparation(generates=is_new, calibrates=is_new and can_calibrate and (request.auto or Auto()).calibrate)
 
 
 def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Hardware, world_size: int) -> Recipe:

@@ -6,10 +6,12 @@ from typing import Any
 
 from tabulate import tabulate
 
+from linearard_dist import progress
 from linearard_dist.models import rope, runtimes
 from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import window_of_every_layer
 from linearard_dist.parallel.hardware import GIB
+from linearard_dist.planning.job_time import NO_PREPARATION, Preparation, phase_seconds, training_seconds
 from linearard_dist.planning.memory import REMEDIES, trainable_parameters
 from linearard_dist.planning.plan import BatchPlan, Plan
 
@@ -23,6 +25,10 @@ def format_bytes(count: float) -> str:
 
 def summary(plan: Plan) -> str:
     """Return a few lines on the model, the lengths, the token budget and the layout."""
+    return _table(_summary_rows(plan))
+
+
+def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
     recipe = plan.recipe
     spec = plan.spec
     layout = plan.layout
@@ -52,28 +58,38 @@ def summary(plan: Plan) -> str:
         rows.insert(1, ("Teacher", _separate_teacher(plan)))
     if plan.runner_up:
         rows.append(("", f"The teacher runs inside the students: {_why_rejected(plan.runner_up, plan)}"))
-    return _table(rows)
+    return rows
 
 
-def details(plan: Plan) -> str:
-    """Return the summary, followed by tables of the stages, their memory, the resources and the ranks, and warnings."""
-    sections = [summary(plan), _stage_table(plan), _memory_table(plan), _resource_table(plan), _rank_table(plan)]
-    if found := warnings(plan):
-        sections.append("\n".join(f"Warning: {warning}" for warning in found))
-    return "\n\n".join(sections)
+def details(plan: Plan, preparation: Preparation = NO_PREPARATION, other_warnings: Sequence[str] = ()) -> str:
+    """Return what `linearard plan` prints: first all that is needed to book hardware, and then the tables behind it.
+
+    Args:
+        plan: the job's.
+        preparation: what the job does before it has this recipe.
+        other_warnings: those that the plan alone does not show, such as of the request's keys.
+    """
+    phases = phase_seconds(plan, preparation)
+    rows = [*_summary_rows(plan), *_booking_rows(plan, sum(phases.values()))]
+    rows += [("Warning", warning) for warning in (*warnings(plan), *other_warnings)]
+    tables = [_phase_table(phases), _stage_table(plan), _memory_table(plan), _resource_table(plan), _rank_table(plan)]
+    return "\n\n".join([_table(rows), *tables])
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
-    """Return the layout and the estimates, for programs."""
+def as_json(
+    plan: Plan, preparation: Preparation = NO_PREPARATION, other_warnings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the layout and the estimates, for programs. The arguments are those of `details`."""
     return {
         "fits": plan.fits,
         **dataclasses.asdict(plan.layout),
         "student_gib": plan.student_bytes / GIB,
         "teacher_gib": plan.teacher_bytes / GIB,
-        "hours": plan.seconds / 3600,
+        "hours": training_seconds(plan) / 3600,
+        "total_hours": sum(phase_seconds(plan, preparation).values()) / 3600,
         "host_gib": plan.host_bytes / GIB,
         "disk_gib": plan.disk_bytes / GIB,
-        "warnings": warnings(plan),
+        "warnings": [*warnings(plan), *other_warnings],
     }
 
 
@@ -145,6 +161,20 @@ def _why_rejected(with_teachers: Plan, chosen: Plan) -> str:
     return f"with ranks of its own, training would take {with_teachers.seconds / chosen.seconds - 1:.0%} longer"
 
 
+def _booking_rows(plan: Plan, seconds: float) -> list[tuple[str, str]]:
+    peak = format_bytes(max(plan.student_bytes, plan.teacher_bytes))
+    verdict = "yes" if plan.fits else "no"
+    gpu_hours = seconds / 3600 * plan.layout.size
+    return [
+        ("Fits", f"{verdict}: training peaks at about {peak} a GPU, of a budget of {format_bytes(plan.budget)}"),
+        ("Time", f"about {progress.duration(seconds)} from the command to the report, {gpu_hours:,.2f} H100-hours"),
+    ]
+
+
+def _phase_table(phases: dict[str, float]) -> str:
+    return _table([(name, progress.duration(seconds)) for name, seconds in phases.items()], ["Phase", "Time on H100s"])
+
+
 def _stage_table(plan: Plan) -> str:
     rows = []
     for index, (stage, batch_plans) in enumerate(zip(plan.recipe.stages, plan.stages, strict=True)):
@@ -202,15 +232,10 @@ def _recomputed_layers(recompute: Recompute, layers: int) -> str:
 
 
 def _resource_table(plan: Plan) -> str:
-    hours = plan.seconds / 3600
-    time = (
-        f"{hours:,.2f} hours of training steps, {hours * plan.layout.size:,.2f} GPU-hours: calculated from "
-        "an H100's measured rate on 7B and 8B models"
-    )
     peaks = f"{format_bytes(plan.student_bytes)} a student"
     if plan.teacher_bytes:
         peaks += f", {format_bytes(plan.teacher_bytes)} a teacher"
-    rows = [("Time", time), ("GPU", f"estimated peak of {peaks}, of a budget of {format_bytes(plan.budget)}")]
+    rows = [("GPU", f"estimated peak of {peaks}, of a budget of {format_bytes(plan.budget)}")]
     if plan.evaluation_bytes:
         rows.append(("Eval", f"estimated peak of at least {format_bytes(plan.evaluation_bytes)} on each rank"))
     model = format_bytes(plan.spec.parameters * plan.memory.itemsize)

@@ -1,4 +1,4 @@
-"""Estimates the time of a training step from the floating-point operations of teacher and student."""
+"""Estimates times on H100s: of a training step, from its floating-point operations, and of a job's other phases."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,22 @@ from linearard_dist.parallel.layout import Layout
 FLOPS = 580e12
 ALL_TO_ALL_COST = 0.03  # assumed slow-down for each doubling of the sequence-parallel size
 CROSS_NODE_COST = 0.5  # assumed slow-down for a sequence group that spans nodes
+
+# The time of a whole job. These are fitted to SmolLM2-135M and SmolLM2-1.7B at 32K, unless they say "assumed".
+NARROW_WIDTH = 4096  # a model of less than this width does not reach FLOPS
+NARROW_SLOWDOWN = 1.25
+HOST_SECONDS_PER_LAYER = 0.004  # to launch the kernels of one micro-batch. A small model's step waits for that
+STARTUP_SECONDS = 25  # importing the libraries, and the rendezvous
+TRAINING_STARTUP_SECONDS = 20  # starting DeepSpeed, the self-check, and compiling the kernels
+READ_TOKENS_PER_SECOND = 300e3  # of the token budget: reading and tokenising the data
+GENERATION_HOST_SECONDS = 4e-6  # for each token of the budget, since the amount of synthetic text follows that
+GENERATION_FLOPS = 340e12  # as if generating were one forward pass of the teacher over the whole budget
+CALIBRATION_SEQUENCES = 100  # assumed: it costs as much as training on so many short sequences, one at a time
+EVALUATION_STARTUP_SECONDS = 5  # for each model
+EVALUATION_PASSES = 100  # at their default sizes, the gates cost as much as so many passes over the longest input
+EVALUATION_HOST_SECONDS = 4e-6  # for each token of those passes
+LOAD_BYTES_PER_SECOND = 2e9  # assumed, for weights that are on a local disk already
+WRITE_BYTES_PER_SECOND = 1e9  # assumed, for checkpoints and the export
 
 
 class BatchFlops(NamedTuple):
@@ -67,10 +83,42 @@ def step_seconds(batches: Sequence[BatchFlops], layout: Layout, heads: int, cros
             math.ceil(flops.batch / layout.replicas) * (flops.student + flops.teacher) for flops in batches
         )
     largest_share = math.ceil(heads / layout.sequence) / heads
-    slowdown = 1 + ALL_TO_ALL_COST * math.log2(layout.sequence) + CROSS_NODE_COST * crosses_nodes
-    return max(per_teacher, per_replica * largest_share * slowdown) / FLOPS
+    communication = 1 + ALL_TO_ALL_COST * math.log2(layout.sequence) + CROSS_NODE_COST * crosses_nodes
+    return max(per_teacher, per_replica * largest_share * communication) / FLOPS
 
 
 def busy_seconds(batches: Sequence[BatchFlops]) -> float:
     """Return the time that all GPUs together spend computing in one step."""
     return sum(flops.batch * (flops.teacher + flops.student) for flops in batches) / FLOPS
+
+
+def slowdown(spec: ModelSpec) -> float:
+    """Return how much longer this model's operations take than they would at `FLOPS`."""
+    return NARROW_SLOWDOWN if spec.width < NARROW_WIDTH else 1
+
+
+def host_seconds(spec: ModelSpec, micro_batches: int) -> float:
+    """Return the least time that a rank takes for so many micro-batches, however small they are."""
+    return micro_batches * spec.layers * HOST_SECONDS_PER_LAYER
+
+
+def load_seconds(spec: ModelSpec, itemsize: int) -> float:
+    """Return the time to load a model's weights once."""
+    return spec.parameters * itemsize / LOAD_BYTES_PER_SECOND
+
+
+def generation_seconds(teacher: ModelSpec, budget_tokens: int) -> float:
+    """Return the time in which one GPU generates the synthetic corpora for a budget of training tokens."""
+    return budget_tokens * (GENERATION_HOST_SECONDS + 2 * teacher.active_parameters / GENERATION_FLOPS)
+
+
+def calibration_seconds(spec: ModelSpec, short: BatchFlops) -> float:
+    """Return the time of calibration on one GPU, given the operations of a short batch."""
+    compute = (short.teacher + short.student) / FLOPS * slowdown(spec)
+    return CALIBRATION_SEQUENCES * max(compute, host_seconds(spec, 1))
+
+
+def evaluation_seconds(spec: ModelSpec, length: int, copies: int) -> float:
+    """Return the time to evaluate one model that reads up to `length` tokens, where so many copies of it share that."""
+    one_pass = length * EVALUATION_HOST_SECONDS + sum(forward_flops(spec, length)) / FLOPS * slowdown(spec)
+    return EVALUATION_STARTUP_SECONDS + EVALUATION_PASSES * one_pass / copies
