@@ -7,13 +7,15 @@ from typing import Any
 from tabulate import tabulate
 
 from linearard_dist import progress
+from linearard_dist.config.schema import Parallel
 from linearard_dist.models import rope, runtimes
 from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import window_of_every_layer
-from linearard_dist.parallel.hardware import GIB
+from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.planning.job_time import NO_PREPARATION, Preparation, phase_seconds, training_seconds
 from linearard_dist.planning.memory import REMEDIES, trainable_parameters
 from linearard_dist.planning.plan import BatchPlan, Plan
+from linearard_dist.planning.planner import choose_plan
 
 MIN_UTILIZATION = 0.6  # below this, the plan warns that the GPUs idle
 
@@ -112,10 +114,7 @@ def warnings(plan: Plan) -> list[str]:
     if uneven := [size for size in batch_sizes if size % layout.replicas]:
         found.append(f"A batch of {min(uneven)} does not divide among {layout.replicas} replicas, so some will idle.")
     if plan.hardware.device_type == "cuda" and plan.utilization < MIN_UTILIZATION:
-        found.append(
-            f"This recipe keeps {layout.size} GPUs only {plan.utilization:.0%} busy: raise each stage's batch, "
-            "or use fewer."
-        )
+        found.append(f"This recipe keeps {layout.size} GPUs only {plan.utilization:.0%} busy: {_idle_advice(plan)}.")
     if plan.crosses_nodes:
         found.append(f"A sequence group of {layout.sequence} spans nodes, so every layer waits for the network.")
     if not plan.evaluation_fits:
@@ -141,6 +140,22 @@ def warnings(plan: Plan) -> list[str]:
 
 def _table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
     return tabulate(rows, headers, tablefmt="simple" if headers else "plain", disable_numparse=True)
+
+
+def _idle_advice(plan: Plan) -> str:
+    """Halve the job until its GPUs are busy, for as long as training fits."""
+    advice = "raise each stage's batch"
+    recipe = plan.recipe.model_copy(update={"parallel": Parallel()})
+    size = plan.layout.size // 2
+    while size:
+        nodes = Hardware.planned(size, size, plan.node_ranks, plan.hardware.gib).nodes
+        smaller = choose_plan(recipe, size, plan.hardware._replace(nodes=nodes), plan.spec)
+        if not smaller.training_fits:
+            break
+        if smaller.utilization >= MIN_UTILIZATION:
+            return f"{advice}, or use {size}, which it keeps {smaller.utilization:.0%} busy"
+        size //= 2
+    return advice
 
 
 def _separate_teacher(plan: Plan) -> str:

@@ -1,6 +1,7 @@
 """The layout that `plan` and the launchers choose, and the estimates to book hardware with."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -104,7 +105,9 @@ def test_what_the_recipe_sets_is_kept(planned):
 
 
 def test_a_recipe_that_cannot_keep_the_gpus_busy_is_told_so(planned):
-    assert "% busy" in describe.details(planned("8b", 32768, 1, 64))
+    (advised,) = re.findall(r"% busy: .* or use (\d+),", describe.details(planned("8b", 32768, 1, 64)))
+    assert "% busy" not in describe.details(planned("8b", 32768, 1, int(advised)))
+    assert "% busy" in describe.details(planned("8b", 32768, 1, 2 * int(advised)))
     assert "% busy" not in describe.details(planned("8b", 32768, 64, 64))
 
 
