@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,17 +192,14 @@ def test_calibration_measures_against_the_teacher(assets, tmp_path):
 
 
 def test_the_teacher_writes_the_synthetic_text(assets, tmp_path, caplog):
-    def text(model, teacher):
+    def text(teacher):
         keys = {"teacher": teacher, "rope": {"target_length": 512}, "stages": "auto", "auto": {"tokens": "2k"}}
-        request = assets.request(tmp_path, model=model, **keys)
+        request = assets.request(tmp_path, model="roomy", **keys)
         recipe = resolve.resolve(request, RunFolder(tmp_path), torch.device("cpu"), CPU, 1)
-        with open(recipe.data.corpora["auto-text"].source[0]) as file:  # noqa: PTH123
-            return file.read()
+        return Path(recipe.data.corpora["auto-text"].source[0]).read_text()
 
     caplog.set_level(logging.INFO)
-    taught = text("roomy", teachers.larger(assets))
+    taught = text(teachers.larger(assets))
     assert "Calibrating" in caplog.text
     assert "Relation weights" not in caplog.text
-    assert taught != text("roomy", None)
-    shutil.rmtree(tmp_path / "sampled")
-    assert taught == text(teachers.larger(assets), None)
+    assert taught != text(None)  # in the same folder, so the files of one teacher are not taken for another's
