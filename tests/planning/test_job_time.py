@@ -10,6 +10,7 @@ from linearard_dist.extend.request import load_request
 from tests.support.jobs import ROOT
 
 SHAPES = ROOT / "benchmarks/shapes"
+MEASURED_SECONDS = 239  # SmolLM2-135M to 32K on one H100
 SMOLLM2_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
                 "num_key_value_heads": 3}  # fmt: skip
 
@@ -26,9 +27,7 @@ def plan(tmp_path):
 def test_the_total_agrees_with_the_measured_command(plan, tmp_path):
     config = json.loads((SHAPES / "smollm2-1.7b/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | SMOLLM2_135M))
-    results = json.loads((ROOT / "benchmarks/results/extend.json").read_text())["results"]
-    measured = next(row["seconds"] for row in results if row["command"] == "extend")
-    assert plan(model=tmp_path)["total_hours"] * 3600 == pytest.approx(measured, rel=0.3)
+    assert plan(model=tmp_path)["total_hours"] * 3600 == pytest.approx(MEASURED_SECONDS, rel=0.3)
 
 
 @pytest.mark.parametrize(
