@@ -16,6 +16,7 @@ LINE_SECONDS = 10  # between the updates at level INFO, which a log file keeps
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _active: list["Phase"] = []  # the outermost first. Other threads change it, so readers take a copy
+_background = threading.local()
 
 
 @dataclass(eq=False)
@@ -57,6 +58,11 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def mark_background_thread() -> None:
+    """From now on, this thread's phases count as progress, but do not hide those of the other threads."""
+    _background.is_marked = True
+
+
 def current() -> Phase | None:
     """Return the innermost phase that this process is in, if any."""
     return next(reversed(_active.copy()), None)
@@ -96,7 +102,10 @@ def phase(name: str, total: float | None = None, unit: str = "", quiet: bool = F
 
     log.log(logging.DEBUG if quiet else logging.INFO, "%s", name)
     reporter = threading.Thread(target=report, daemon=True)
-    _active.append(new_phase)
+    if getattr(_background, "is_marked", False):
+        _active.insert(0, new_phase)
+    else:
+        _active.append(new_phase)
     reporter.start()
     try:
         yield new_phase
