@@ -8,7 +8,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,14 +93,15 @@ def temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_in_chunks(path: Path, content: bytes) -> None:
+def write_in_chunks(path: Path, content: Sequence[memoryview]) -> None:
     """Write and fsync a chunk at a time, so that a slow disk shows as progress and not as a stall. Not atomic."""
+    chunks = [part[start : start + SYNC_BYTES] for part in content for start in range(0, len(part), SYNC_BYTES)]
     with (
-        progress.phase(f"Writing {path.name}", len(content) / 2**20, "MiB", quiet=True) as phase,
+        progress.phase(f"Writing {path.name}", sum(map(len, content)) / 2**20, "MiB", quiet=True) as phase,
         path.open("wb") as file,
     ):
-        for start in range(0, len(content), SYNC_BYTES):
-            written = file.write(memoryview(content)[start : start + SYNC_BYTES])
+        for chunk in chunks:
+            written = file.write(chunk)
             phase.advance(written / 2**20)
             file.flush()
             os.fsync(file.fileno())

@@ -78,12 +78,13 @@ class BucketRun(RunFolder):
         prefix = f"{folder.relative_to(self.path)}/"
         return {name.removeprefix(prefix): size for name, size in self._bucket.sizes(prefix).items()}
 
-    def write_checkpoint_file(self, path: Path, content: bytes) -> None:
+    def write_checkpoint_file(self, path: Path, content: list[memoryview]) -> None:
         with (
             tempfile.NamedTemporaryFile(dir=self._mirror.home) as file,
-            progress.phase(f"Uploading {path.name}", len(content) / 2**20, "MiB", quiet=True) as phase,
+            progress.phase(f"Uploading {path.name}", sum(map(len, content)) / 2**20, "MiB", quiet=True) as phase,
         ):
-            Path(file.name).write_bytes(content)
+            file.writelines(content)
+            file.flush()
             self._bucket.upload(Path(file.name), str(path.relative_to(self.path)), phase)
 
     def read_launch_status(self) -> bytes:

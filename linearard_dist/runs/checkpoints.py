@@ -1,28 +1,21 @@
-"""Saves, verifies and loads checkpoints: whole fp32 tensors in safetensors files, and a manifest of checksums.
+"""Verifies, loads and prunes checkpoints: whole fp32 tensors in safetensors files, and a manifest of checksums.
 
 A checkpoint does not depend on the layout of ranks. The schedule, the sample position and the dropout seeds are all
-functions of the step, so the step stands for them.
+functions of the step, so the step stands for them. `checkpoint_writer.py` writes them.
 """
 
-import contextlib
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 import safetensors
-import safetensors.torch
 from torch import Tensor
 
-from linearard_dist import progress
-from linearard_dist.errors import InputError, JobError
+from linearard_dist.errors import InputError
 from linearard_dist.hashing import digest, file_hashes
-from linearard_dist.parallel.peers import Peers
-from linearard_dist.planning.resources import FILE_BYTES
 from linearard_dist.runs import atomic
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.formats import check_format
@@ -110,107 +103,17 @@ def prune(run: RunFolder, keep: int, best: int | None = None) -> None:
                 atomic.remove(old)
 
 
-@contextlib.contextmanager
-def writing(
-    run: RunFolder, step: int, steps_in_stage: int, peers: Peers, students: int, size: int
-) -> Iterator[AddTensor]:
-    """Write a checkpoint from all students together. It appears at the end, whole and finite or not at all.
-
-    Args:
-        run: where to write.
-        step: the last step that is done.
-        steps_in_stage: how many of those belong to the current stage.
-        peers: the job's ranks, of which the first `students` call this.
-        students: how many ranks write.
-        size: about how many bytes there are in all, for the progress display.
-
-    Yields:
-        A function that every student calls with every tensor, in the same order.
-    """
-    path = run.checkpoint(step)
-    is_lead = peers.rank == 0
-
-    def add(kind: str, name: str, tensor: Tensor) -> None:
-        if is_lead and kind == "weight" and not tensor.isfinite().all():
-            raise JobError(
-                f"step {step}: the update made {name} non-finite. Earlier checkpoints are intact. "
-                "In a new output, try a lower lr"
-            )
-        writer.add(f"{kind}/{name}", tensor)
-        phase.advance(tensor.nbytes / 2**20)
-
-    with (
-        progress.phase("Writing a checkpoint", size / 2**20, "MiB", quiet=True) as phase,
-        _staging(run, path) if is_lead else atomic.writing(path),
-        ThreadPoolExecutor(1) as pool,
-    ):
-        peers.broadcast(f"staging/{step}", None, "to begin a checkpoint")
-        writer = _RoundRobinWriter(run, step, peers.rank, students, pool)
-        yield add
-        writer.end_file()
-        hashes = peers.all_gather(f"files/{step}", writer.hashes(), "to write its part of a checkpoint", among=students)
-        if is_lead:
-            manifest = {
-                "format": FORMAT,
-                "step": step,
-                "steps_in_stage": steps_in_stage,
-                "fingerprints": run.read_manifest()["fingerprints"],
-                "files": dict(sorted(entry for own in hashes for entry in own.items())),
-            }
-            manifest[_CHECKSUM] = _checksum(manifest)
-            (atomic.temporary_path(path) / "manifest.json").write_text(json.dumps(manifest, indent=1))
-
-
-@contextlib.contextmanager
-def _staging(run: RunFolder, path: Path) -> Iterator[None]:
-    """Rank 0 makes the hidden folder that the students write to, and gives it its name at the end."""
-    with run.syncing(), atomic.writing(path):  # also uploads the log, so that no checkpoint is ahead of it
-        for leftover in run.checkpoints.glob(".*.partial"):
-            atomic.remove(leftover)
-    with run.syncing(), atomic.replacing(path) as staging:
-        staging.mkdir()
-        yield
+def make_manifest(run: RunFolder, step: int, steps_in_stage: int, hashes: dict[str, str]) -> dict[str, object]:
+    """Return the manifest of a checkpoint whose files have these `hashes`, by name."""
+    manifest = {
+        "format": FORMAT,
+        "step": step,
+        "steps_in_stage": steps_in_stage,
+        "fingerprints": run.read_manifest()["fingerprints"],
+        "files": dict(sorted(hashes.items())),
+    }
+    return manifest | {_CHECKSUM: _checksum(manifest)}
 
 
 def _checksum(manifest: dict[str, object]) -> str:
     return digest({key: value for key, value in manifest.items() if key != _CHECKSUM})
-
-
-class _RoundRobinWriter:
-    """Every student is handed every tensor, and writes each n-th file while the others go on gathering."""
-
-    def __init__(self, run: RunFolder, step: int, student: int, students: int, pool: ThreadPoolExecutor) -> None:
-        self._run = run
-        self._step = step
-        self._student = student
-        self._students = students
-        self._pool = pool
-        self._file_number = 0
-        self._file_bytes = 0
-        self._file_tensors: dict[str, Tensor] = {}
-        self._written: dict[str, Future[str]] = {}
-
-    def add(self, key: str, tensor: Tensor) -> None:
-        if self._file_number % self._students == self._student:
-            self._file_tensors[key] = tensor.detach().cpu()
-        self._file_bytes += tensor.nbytes
-        if self._file_bytes >= FILE_BYTES:
-            self.end_file()
-
-    def end_file(self) -> None:
-        if self._file_tensors:
-            self.hashes()  # waits for the previous file: one at a time bounds the memory
-            name = f"state-{self._file_number:05d}.safetensors"
-            self._written[name] = self._pool.submit(self._write, name, self._file_tensors)
-        self._file_number += 1
-        self._file_bytes = 0
-        self._file_tensors = {}
-
-    def hashes(self) -> dict[str, str]:
-        """Wait until this student's files are written, and return their hashes."""
-        return {name: future.result() for name, future in self._written.items()}
-
-    def _write(self, name: str, tensors: dict[str, Tensor]) -> str:
-        content = safetensors.torch.save(tensors)
-        self._run.write_checkpoint_file(self._run.checkpoint(self._step) / name, content)
-        return hashlib.sha256(content).hexdigest()

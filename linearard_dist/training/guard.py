@@ -6,7 +6,7 @@ It watches the anchor's `logit` KL, which says how far the student is from the t
 import dataclasses
 import logging
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from linearard_dist.errors import JobError
 from linearard_dist.evaluation import results
@@ -56,11 +56,16 @@ class Guard:
         last = plan.recipe.stages[0].steps
         self._checked_steps = {*range(CHECK_EVERY, last, CHECK_EVERY), last} if enabled and last >= RECENT_STEPS else ()
 
-    def attempt(self) -> Iterator[Step]:
-        """Yield the steps up to the run's end, or up to where the job has to go back."""
+    def attempt(self, before_going_back: Callable[[], None] = lambda: None) -> Iterator[Step]:
+        """Yield the steps up to the run's end, or up to where the job has to go back.
+
+        Args:
+            before_going_back: waits for the checkpoint that is being written, which must not outlive the attempt.
+        """
         for step in steps(self.plan, self.done):
             yield step
             if step.number in self._checked_steps and self._retries < MAX_RETRIES and self._is_worse(step):
+                before_going_back()
                 self._go_back()
                 return
         self.is_finished = True

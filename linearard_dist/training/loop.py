@@ -27,7 +27,7 @@ def train(
         recipe: says when to checkpoint and to evaluate.
         steps: the steps that are still to do.
         student: this rank's model and optimizer.
-        recorder: writes metrics and checkpoints.
+        recorder: writes metrics, and checkpoints in the background. The last one may be unfinished on return.
         peers: the job's other ranks.
         stop: tells whether this rank was asked to stop.
         evaluate: takes a step's number, and returns the metrics of its checkpoint.
@@ -53,11 +53,12 @@ def train(
         recorder.step(step, metrics, saving=saving)
         if saving:
             unsaved_seconds = 0.0
-            with recorder.checkpoint(step) as add:
-                student.engine.gather_state(add)
-            peers.broadcast(f"saved/{step.number}", None, "to write a checkpoint")
-            recorder.after_checkpoint(evaluate(step.number) if evaluating else {})
+            recorder.checkpoint(step, student.engine.gather_state)
+        if evaluating:
+            recorder.wait()
+            recorder.evaluation(evaluate(step.number))
         if stopping:
+            recorder.wait()
             raise StoppedError(
                 f"Stopped on request, with a checkpoint at step {step.number}. The same command resumes."
             )

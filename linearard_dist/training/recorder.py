@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+
+import torch
 
 from linearard_dist import progress
+from linearard_dist.errors import JobError, RankLostError
+from linearard_dist.parallel.hardware import GIB
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.resources import checkpoint_bytes
 from linearard_dist.planning.schedule import Step
 from linearard_dist.runs import checkpoints
 from linearard_dist.runs.base_model import check_base
+from linearard_dist.runs.checkpoint_writer import CheckpointWriter, Fail
 from linearard_dist.runs.checkpoints import AddTensor
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.history import read_metrics
@@ -19,6 +23,7 @@ from linearard_dist.runs.metrics import MetricsLog
 from linearard_dist.runs.status_file import StatusWriter
 
 SPEED_EMA_DECAY = 0.7  # of the average speed from which the remaining time is estimated
+SPARE_MEMORY_SHARE = 0.25  # of the host memory that the plan leaves free, for the copy of a checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -26,33 +31,56 @@ log = logging.getLogger(__name__)
 class Recorder:
     """The recorder of every student but rank 0. It only writes its part of each checkpoint."""
 
-    def __init__(self, run: RunFolder, plan: Plan, peers: Peers) -> None:
+    def __init__(self, run: RunFolder, plan: Plan, peers: Peers, fail: Fail) -> None:
         self._run = run
         self._recipe = plan.recipe
-        self._peers = peers
-        self._students = plan.layout.students
-        self._checkpoint_bytes = checkpoint_bytes(plan.memory)
+        spare_bytes = plan.hardware.host_gib * GIB - plan.host_bytes
+        self._writer = CheckpointWriter(
+            run,
+            peers,
+            students=plan.layout.students,
+            size=checkpoint_bytes(plan.memory),
+            spare_bytes=SPARE_MEMORY_SHARE * spare_bytes / plan.node_ranks,
+            on_saved=self._prune,
+            fail=fail,
+        )
 
     def step(self, step: Step, metrics: dict[str, float], *, saving: bool) -> None:
         """Log a finished optimizer step. `saving` says that a checkpoint follows."""
 
-    def checkpoint(self, step: Step) -> AbstractContextManager[AddTensor]:
-        """Return a context that writes the checkpoint, and yields the function that adds a tensor to it."""
-        return checkpoints.writing(
-            self._run, step.number, step.within_stage + 1, self._peers, self._students, self._checkpoint_bytes
-        )
+    def checkpoint(self, step: Step, gather_state: Callable[[AddTensor], None]) -> None:
+        """Copy the tensors that `gather_state` passes to its argument, and begin to write them in the background."""
+        self._writer.save(step.number, step.within_stage + 1, gather_state)
 
-    def after_checkpoint(self, evaluation: dict[str, float]) -> None:
-        """Called once the checkpoint is complete, with its evaluation metrics if it was evaluated."""
+    def wait(self) -> None:
+        """Return once the latest checkpoint is whole."""
+        self._writer.wait()
+
+    def evaluation(self, metrics: dict[str, float]) -> None:
+        """Log the evaluation of the latest step's checkpoint."""
+
+    def close(self) -> None:
+        """Wait for the latest checkpoint, and free the host memory."""
+        self._writer.close()
+
+    def _prune(self) -> None:
+        """Delete the checkpoints that are no longer kept."""
 
 
 class _LeadRecorder(Recorder):
     """The recorder of rank 0, which also logs metrics and progress, and deletes old checkpoints."""
 
     def __init__(
-        self, run: RunFolder, plan: Plan, peers: Peers, metrics: MetricsLog, phase: progress.Phase, status: StatusWriter
+        self,
+        run: RunFolder,
+        plan: Plan,
+        peers: Peers,
+        fail: Fail,
+        metrics: MetricsLog,
+        phase: progress.Phase,
+        status: StatusWriter,
     ) -> None:
-        super().__init__(run, plan, peers)
+        super().__init__(run, plan, peers, fail)
         self._metrics = metrics
         self._phase = phase
         self._status = status
@@ -78,13 +106,16 @@ class _LeadRecorder(Recorder):
         if is_first or step.number == self._recipe.steps:
             log.info("%s", self._phase)
 
-    def checkpoint(self, step: Step) -> AbstractContextManager[AddTensor]:
+    def checkpoint(self, step: Step, gather_state: Callable[[AddTensor], None]) -> None:
         check_base(self._run, self._recipe.model)  # frozen weights may be memory-mapped from its files
-        return super().checkpoint(step)
+        super().checkpoint(step, gather_state)
 
-    def after_checkpoint(self, evaluation: dict[str, float]) -> None:
-        if evaluation:
-            self._metrics.add_to_last_step(evaluation)
+    def evaluation(self, metrics: dict[str, float]) -> None:
+        if metrics:
+            self._metrics.add_to_last_step(metrics)
+            self._prune()  # the best checkpoint may now be another
+
+    def _prune(self) -> None:
         checkpoints.prune(self._run, self._recipe.checkpoint.keep, self._best_step())
 
     def _best_step(self) -> int | None:
@@ -94,14 +125,40 @@ class _LeadRecorder(Recorder):
 
 
 @contextlib.contextmanager
-def recording(run: RunFolder, plan: Plan, peers: Peers, done: int, status: StatusWriter | None) -> Iterator[Recorder]:
-    """Yield this student's recorder, for training that continues after step `done`. Only rank 0 passes a `status`."""
+def recording(
+    run: RunFolder, plan: Plan, peers: Peers, done: int, status: StatusWriter | None, fail: Fail
+) -> Iterator[Recorder]:
+    """Yield this student's recorder. The block ends once its last checkpoint is whole.
+
+    Args:
+        run: the output.
+        plan: the job's.
+        peers: the job's ranks.
+        done: the step after which training continues.
+        status: only rank 0 passes one.
+        fail: ends the job, if a checkpoint cannot be written.
+    """
     if status is None:
-        yield Recorder(run, plan, peers)
+        with _closing(Recorder(run, plan, peers, fail)) as recorder:
+            yield recorder
         return
     with (
         contextlib.closing(MetricsLog(run, plan.recipe, done)) as metrics,
         progress.phase("Training", plan.recipe.steps - done, "steps") as phase,
+        _closing(_LeadRecorder(run, plan, peers, fail, metrics, phase, status)) as recorder,
     ):
-        yield _LeadRecorder(run, plan, peers, metrics, phase, status)
+        yield recorder
     status.eta_s = None
+
+
+@contextlib.contextmanager
+def _closing(recorder: Recorder) -> Iterator[Recorder]:
+    """A job that fails still finishes its checkpoint, unless a rank may be lost, whose files would never come."""
+    try:
+        yield recorder
+    except RankLostError:
+        raise
+    except (JobError, torch.OutOfMemoryError):
+        recorder.close()
+        raise
+    recorder.close()

@@ -10,7 +10,8 @@ from linearard_dist import storage
 from linearard_dist.data import sources
 from linearard_dist.launchers import supervisor
 from linearard_dist.ops.documents import Documents
-from linearard_dist.runs import checkpoints
+from linearard_dist.runs import checkpoint_writer
+from linearard_dist.runs.folder import RunFolder
 from linearard_dist.training.engine import Engine
 from tests.support.jobs import as_request
 
@@ -32,7 +33,19 @@ def with_a_slow_disk(recipe, seconds, file_bytes, journal):
                 time.sleep(seconds)
         fsync(descriptor)
 
-    os.fsync, checkpoints.FILE_BYTES = slowly, file_bytes
+    os.fsync, checkpoint_writer.FILE_BYTES = slowly, file_bytes
+    supervise(recipe)
+
+
+def with_late_checkpoints(recipe, seconds):
+    """Each checkpoint is still being written `seconds` after its step, which is many steps later."""
+    write = RunFolder.write_checkpoint_file
+
+    def late(run, path, content):
+        time.sleep(seconds)
+        write(run, path, content)
+
+    RunFolder.write_checkpoint_file = late
     supervise(recipe)
 
 

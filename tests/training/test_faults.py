@@ -15,6 +15,7 @@ import torch
 import linearard_dist as ld
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.errors import InputError, JobError, RankLostError
+from linearard_dist.launchers import process
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs import checkpoints
@@ -144,7 +145,7 @@ def test_sigterm_to_any_one_rank_leaves_a_checkpoint_that_resumes_to_the_same_bi
 def test_a_disk_that_takes_no_more_is_named_once_and_leaves_the_last_checkpoint(assets, tmp_path, room, path):
     run = RunFolder(tmp_path)
     with jobs.training(assets.recipe(tmp_path, "checkpoint.keep=1", **SETTINGS)) as job:
-        jobs.wait_for_step(run, 5)
+        jobs.wait_until(run.checkpoint(4).exists)
         resource.prlimit(jobs.ranks(run)[0]["pid"], resource.RLIMIT_FSIZE, (room, room))
     with pytest.raises(JobError, match=f"cannot write {tmp_path}/{path}.*: the disk is full") as failure:
         job.result()
@@ -176,8 +177,9 @@ def test_a_loss_that_is_not_finite_stops_the_job(assets, tmp_path):
     third = samples_of(assets.recipe(tmp_path / "trial", *overrides))[2].tokens
     ids[ids[:, 1] == third[1], 7] = 9
     (tmp_path / "ids.json").write_text(json.dumps([{"input_ids": row} for row in ids.tolist()]))
+    recipe = assets.recipe(tmp_path / "run", *overrides, model=model)
     with pytest.raises(JobError, match="step 3: the loss or its gradient is not finite"):
-        jobs.train(assets.recipe(tmp_path / "run", *overrides, model=model))
+        process.call("tests.support.hindered:with_late_checkpoints", recipe, 0.3)
     run = RunFolder(tmp_path / "run")
     assert (checkpoints.latest(run).step, len(jobs.figures(run))) == (2, 2)
     assert all(weight.isfinite().all() for weight in jobs.weights(run).values())
