@@ -102,7 +102,7 @@ class RunFolder:
         """Return the size of each file under one of the run's folders, without reading any."""
         return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
-    def write_checkpoint_file(self, path: Path, content: bytes) -> None:
+    def write_checkpoint_file(self, path: Path, content: list[memoryview]) -> None:
         """Write one file of a checkpoint, from any student. It stays hidden until the checkpoint is whole."""
         staging = atomic.temporary_path(path.parent)
         staging.mkdir(exist_ok=True)

@@ -189,8 +189,9 @@ class _Worker:
                 resume = checkpoints.load(run, guard.done) if guard.done else None
                 model = student.load_weights(plan, device)
                 learner = student.Student(plan, model, device, sampler, group=group, receiver=receiver, resume=resume)
-            with self._stop.deferred(), recording(run, plan, peers, guard.done, self._status) as recorder:
-                loop.train(plan.recipe, guard.attempt(), learner, recorder, peers, self._stop, evaluation.during)
+            with self._stop.deferred(), recording(run, plan, peers, guard.done, self._status, self.fail) as recorder:
+                steps = guard.attempt(before_going_back=recorder.wait)
+                loop.train(plan.recipe, steps, learner, recorder, peers, self._stop, evaluation.during)
             learner.engine.close()
             del learner, model
             gc.collect()
