@@ -1,4 +1,4 @@
-"""Writes the synthetic corpora of a recipe into its run's folder, unless an earlier start has."""
+"""Writes the synthetic corpora of a recipe into its run's folder, unless an earlier start has, or a sibling run."""
 
 import json
 import logging
@@ -9,9 +9,8 @@ from linearard_dist.config.data import AUTO_RECORDS
 from linearard_dist.extend.auto_recipe import tokens_drawn
 from linearard_dist.extend.synthetic import SyntheticGenerator
 from linearard_dist.hashing import digest
-from linearard_dist.models.fingerprint import fingerprint
 from linearard_dist.planning.plan import Plan
-from linearard_dist.runs import atomic
+from linearard_dist.runs import atomic, reuse
 
 PASSES = 2  # how often training goes over what the teacher generates
 
@@ -29,19 +28,20 @@ def write_synthetic_corpora(
         tokenizer: its tokenizer.
         plan: says how much text is needed.
         corpora: the names of those to write.
-        folder: where to.
+        folder: where to, directly in the run's folder.
     """
     recipe = plan.recipe
     length = recipe.stages[0].seq_len
     # Records cost nothing to make, and a repeated table could be learned by heart.
     amounts = {name: tokens_drawn(recipe, name) // (1 if name == AUTO_RECORDS else PASSES) for name in corpora}
-    key = digest([fingerprint(recipe.model), recipe.seed, length, amounts])[:12]
-    paths = {name: folder.absolute() / f"{name}-{key}.jsonl" for name in corpora}
-    if not all(path.exists() for path in paths.values()):
+    key = digest([reuse.model_key(recipe.model), _how_it_runs(teacher), recipe.seed, length, amounts])
+    paths = {name: folder.absolute() / f"{name}-{key[:12]}.jsonl" for name in corpora}
+    is_written = all(path.exists() for path in paths.values())
+    if not is_written and not _copy_from_sibling(folder.absolute().parent, list(paths.values()), key):
         generator = SyntheticGenerator(teacher, tokenizer, length, free_bytes, recipe.seed)
         for name, path in paths.items():
             rows = generator.generate(name, amounts[name])
-            atomic.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+            _write(path, "".join(json.dumps(row) + "\n" for row in rows).encode(), key)
 
     usable = {}
     for name, path in paths.items():
@@ -50,3 +50,28 @@ def write_synthetic_corpora(
         else:
             log.warning("The teacher generated no usable text for %s, so the recipe goes without it", name)
     return usable
+
+
+def _how_it_runs(teacher: Any) -> list[Any]:
+    """What the text depends on beside the teacher's files. The recipe may change its config, too."""
+    config = json.loads(teacher.config.to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    return [config, str(teacher.dtype), teacher.device.type]
+
+
+def _copy_from_sibling(run_path: Path, paths: list[Path], key: str) -> bool:
+    """Copy all files or none, since one random stream runs through them. Returns whether a sibling had them."""
+    found = next(reuse.from_siblings(run_path, [path.relative_to(run_path) for path in paths], key), None)
+    if found is None:
+        return False
+    sibling, contents = found
+    log.info("Reusing the teacher's text from %s", sibling)
+    for path, content in zip(paths, contents, strict=True):
+        _write(path, content, key)
+    return True
+
+
+def _write(path: Path, content: bytes, key: str) -> None:
+    with atomic.replacing(path) as staging:
+        staging.write_bytes(content)
+    reuse.offer(path, key)

@@ -1,10 +1,13 @@
-"""Forward the environment variables for the Hub and for buckets from where a job was started to every node."""
+"""Forward the environment variables for the Hub, buckets and reuse from where a job was started to every node."""
 
 import os
 from collections.abc import Mapping
 
 _PREFIXES = ("HF_", "AWS_", "GOOGLE_", "AZURE_", "FSSPEC_")
-_NOT_SECRET = ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "HF_HUB_OFFLINE", "AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION")
+_NOT_SECRET = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+    *("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "LINEARARD_REUSE"),
+)
 
 
 def variables_to_forward(*, secrets: bool) -> dict[str, str]:

@@ -14,13 +14,15 @@ from linearard_dist.evaluation.next_step import train_on_advice
 from linearard_dist.evaluation.report import publish
 from linearard_dist.evaluation.suite import Suite
 from linearard_dist.evaluation.threshold import WORST_MARGIN
+from linearard_dist.hashing import digest
 from linearard_dist.models import hub
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.evaluation_memory import evaluation_bytes
 from linearard_dist.planning.plan import Plan
-from linearard_dist.runs import checkpoints
+from linearard_dist.runs import checkpoints, reuse
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.merge import merged_model
+from linearard_dist.training.shared_scores import SharedScores
 
 log = logging.getLogger(__name__)
 
@@ -63,18 +65,26 @@ class JobEvaluation:
         if not recipe.eval.untrained:
             del self._models["untrained"]
         self._evaluator: Evaluator | None = None
+        self._shared: SharedScores | None = None
         self._quick_teacher = ModelRecords()
         if suite := suite_for(plan):
             tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
             self._data = load_eval_data(recipe.eval, suite, tokenizer, plan.spec.vocab_size, run)
             machine = Machine(plan.hardware.device_type, peers.launch.device, plan.dtype, plan.budget)
             self._evaluator = Evaluator(suite, self._data, recipe.eval.gates, machine, _JobCommunicator(peers))
+            if peers.rank == 0:
+                key = digest([reuse.model_key(recipe.model), suite.describe(), self._data.text_hash])
+                self._shared = SharedScores(run, key)
 
     def before(self) -> None:
-        """Evaluate the teacher and the untrained student."""
-        if self._evaluator:
-            existing = {name: model for name, model in self._models.items() if name != "trained"}
-            self._evaluator.evaluate(existing, self._run.path, final=False)
+        """Evaluate the teacher and the untrained student, unless a sibling run has."""
+        if not self._evaluator:
+            return
+        existing = {name: model for name, model in self._models.items() if name != "trained"}
+        siblings = self._shared.sources if self._shared else []
+        evaluation = self._evaluator.evaluate(existing, self._run.path, siblings, final=False)
+        if self._shared and evaluation:
+            self._shared.keep(evaluation)
 
     def during(self, step: int) -> dict[str, float]:
         """Return the gates of the checkpoint at `step`, on few samples. Rank 0 measures, and the others wait."""
@@ -96,6 +106,8 @@ class JobEvaluation:
         if results := self._evaluator.evaluate(self._models, self._run.path, remedy=remedy):
             with self._run.syncing():
                 publish(self._run, results, self._plan.recipe.eval.show_text)
+        if self._shared:
+            self._shared.offer()
 
     def _quick(self, full: Evaluator, step: int) -> dict[str, float]:
         plan = self._plan
