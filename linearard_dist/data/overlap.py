@@ -37,7 +37,9 @@ def seen_in_training(ids: np.ndarray, training_ids: np.ndarray) -> np.ndarray:
     distinct, distinct_index = np.unique(hashes, return_inverse=True)
     is_shared = np.zeros(len(distinct), bool)
     for block in _blocks(training_ids, STRIDE):
-        is_shared |= np.isin(distinct, _hash(block))
+        trained = np.sort(_hash(block))  # `np.isin` takes ten times as long
+        places = trained.searchsorted(distinct).clip(max=len(trained) - 1)
+        is_shared |= trained[places] == distinct
     return np.convolve(is_shared[distinct_index], np.ones(N, int)) > 0
 
 

@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from linearard_dist.config.data import Corpus, Data, ReadOptions
@@ -87,7 +87,7 @@ def shards(source: str, options: ReadOptions, split: str, skips: SkipCounter) ->
     if source == BUILT_IN_TEXT:
         return [_read_python_manual]
     if source == BUILT_IN_CODE:
-        return [partial(read_file, path, options) for path in _package_files()]
+        return [partial(read_file, path, options) for path in _package_files(PACKAGES)]
     if is_local(source):
         files = find_files(source, split)
         for skipped in files.skipped:
@@ -173,10 +173,11 @@ def _read_python_manual() -> Iterator[Document]:
         yield Document(text.strip(), BUILT_IN_TEXT)
 
 
-def _package_files() -> list[Path]:
-    """Return the Python files of the installed `PACKAGES`, without their tests and stubs."""
+@cache
+def _package_files(packages: tuple[str, ...]) -> list[Path]:
+    """Return the Python files of those `packages` that are installed, without their tests and stubs."""
     files = []
-    for name in PACKAGES:
+    for name in packages:
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None:
             continue

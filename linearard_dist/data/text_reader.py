@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from linearard_dist.data.documents import Document, Skipped
-from linearard_dist.data.text_io import check_decoded, open_text
+from linearard_dist.data.text_io import SURROGATE, check_decoded, open_text
 from linearard_dist.errors import InputError
 
 # Sampling depends on where the chunks end. Another size gives other samples, and stops a resume.
@@ -45,7 +45,7 @@ def _read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
     line_number = 1
     with open_text(path, encoding) as file:
         while chunk := file.read(READ_CHARS):
-            if not chunk.isascii():
+            if not chunk.isascii() and SURROGATE.search(chunk):
                 for number, line in enumerate(chunk.split("\n"), line_number):
                     check_decoded(line, f"{path}, line {number}")
             if "\0" in chunk:
