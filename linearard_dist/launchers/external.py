@@ -18,6 +18,7 @@ from linearard_dist.errors import InputError, JobError, first_line
 from linearard_dist.extend.request import Request, load_request
 from linearard_dist.imports import safe_path
 from linearard_dist.launchers import command_line, environment, slurm
+from linearard_dist.launchers.libraries import loading_libraries
 from linearard_dist.launchers.signals import stop_on_signals
 
 ERROR_DELAY_SECONDS = 3
@@ -93,8 +94,9 @@ def run_rank(recipe_name: str, overrides: list[str]) -> None:
         sys.exit(error.exit_status)
 
     # Imported only now, because huggingface_hub reads the forwarded variables on import.
-    from linearard_dist.parallel.launch import Launch, device_for
-    from linearard_dist.training.worker import run_worker
+    with loading_libraries():
+        from linearard_dist.parallel.launch import Launch, device_for
+        from linearard_dist.training.worker import run_worker
 
     logs.replace_handlers(logs.Console())
     stop = stop_on_signals()

@@ -24,6 +24,7 @@ from linearard_dist import logs
 from linearard_dist.errors import JobError, StoppedError
 from linearard_dist.imports import safe_path
 from linearard_dist.launchers import signals
+from linearard_dist.launchers.libraries import loading_libraries
 
 POLL_SECONDS = 0.2
 _BOOT = (
@@ -147,7 +148,9 @@ def serve(connection: Connection) -> None:
         signals.install_handler(interrupt)
         function, arguments = connection.recv()
         threading.Thread(target=stop_when_orphaned, daemon=True).start()
-        result = pkgutil.resolve_name(function)(*arguments)
+        with loading_libraries():
+            resolved = pkgutil.resolve_name(function)
+        result = resolved(*arguments)
     except KeyboardInterrupt:
         error = StoppedError("Stopped on request.")
     except JobError as failure:

@@ -30,6 +30,7 @@ from linearard_dist.extend.request import Request, load_request
 from linearard_dist.extend.rerun import check_request
 from linearard_dist.imports import safe_path
 from linearard_dist.launchers import command_line, environment, ray_job
+from linearard_dist.launchers.libraries import loading_libraries
 from linearard_dist.launchers.mailbox import Mailbox
 from linearard_dist.launchers.signals import stop_on_signals
 from linearard_dist.parallel.hardware import Hardware
@@ -93,7 +94,8 @@ def _worker(config: dict[str, Any]) -> None:
     request = config["request"]
     mailbox = config["mailbox"]
     environment.set_missing(_wait_for(mailbox, "environment"))
-    from linearard_dist.training.worker import run_worker
+    with loading_libraries():
+        from linearard_dist.training.worker import run_worker
 
     context = ray.train.get_context()
     process = context.get_world_rank()

@@ -1,6 +1,5 @@
 """The parent process of a local job: it starts the ranks, serves their TCPStore, and watches them."""
 
-import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -14,10 +13,11 @@ from typing import Any
 import torch
 from torch.distributed import Store, TCPStore
 
-from linearard_dist import logs, progress
+from linearard_dist import logs
 from linearard_dist.errors import JobError, RankLostError
 from linearard_dist.extend.request import Request
 from linearard_dist.launchers import signals
+from linearard_dist.launchers.libraries import loading_libraries
 from linearard_dist.launchers.process import PipeHandler, receive
 from linearard_dist.parallel.heartbeat import BEAT_SECONDS, beat_count, check_heartbeat
 from linearard_dist.parallel.launch import NEVER, Launch, connect_timeout, device_for
@@ -68,10 +68,9 @@ def supervise(request: Request) -> None:
 def _preload_libraries() -> None:
     """Import them once, for all the ranks that are forked afterwards."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    with progress.phase("Loading libraries", quiet=True):
+    with loading_libraries():
         for module in PRELOAD:
             importlib.import_module(module)
-    gc.freeze()  # otherwise each rank's first garbage collection copies all of that memory
 
 
 def _watch(ranks: list[Any], pipes: list[Connection], store: Store, stop: threading.Event, timeout: float) -> None:
@@ -110,7 +109,7 @@ def _run_rank(request: Request, index: int, size: int, port: int, pipe: Connecti
     stop = signals.stop_on_signals()
     to_parent = PipeHandler(pipe)
     logs.replace_handlers(to_parent)
-    with progress.phase("Loading libraries", quiet=True):
+    with loading_libraries():
         from linearard_dist.training.worker import run_worker
 
     store = TCPStore(LOOPBACK, port, timeout=connect_timeout(request.parallel.timeout))
