@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -36,14 +38,14 @@ def supervise(request: Request) -> None:
     Raises:
         JobError: The job's first cause of failure.
     """
-    gpus = torch.cuda.device_count()
+    context = multiprocessing.get_context("fork")  # so that no rank imports PyTorch again
+    gpus = _count_gpus(context)
     size = choose_world_size(request.parallel, max(gpus, 1))
     check_size(size)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if not gpus:
         _preload_libraries()
-    context: Any = multiprocessing.get_context("spawn" if gpus else "fork")  # CUDA does not survive a fork
     listener = socket.create_server((LOOPBACK, 0), backlog=size)  # the store alone would listen on every interface
     port = listener.getsockname()[1]
     stop = signals.stop_on_signals()
@@ -65,8 +67,14 @@ def supervise(request: Request) -> None:
             rank.join()
 
 
+def _count_gpus(context: BaseContext) -> int:
+    """Count in a child. Counting may initialise CUDA, and then no process that is forked from this one could use it."""
+    with signals.blocked(), ProcessPoolExecutor(1, context) as child:
+        return child.submit(torch.cuda.device_count).result()
+
+
 def _preload_libraries() -> None:
-    """Import them once, for all the ranks that are forked afterwards."""
+    """Import them once, for all the ranks that are forked afterwards. Not with GPUs: some of them initialise CUDA."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with loading_libraries():
         for module in PRELOAD:
