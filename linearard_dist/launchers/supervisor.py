@@ -1,6 +1,5 @@
 """The parent process of a local job: it starts the ranks, serves their TCPStore, and watches them."""
 
-import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -8,16 +7,19 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 from torch.distributed import Store, TCPStore
 
-from linearard_dist import logs, progress
+from linearard_dist import logs
 from linearard_dist.errors import JobError, RankLostError
 from linearard_dist.extend.request import Request
 from linearard_dist.launchers import signals
+from linearard_dist.launchers.libraries import loading_libraries
 from linearard_dist.launchers.process import PipeHandler, receive
 from linearard_dist.parallel.heartbeat import BEAT_SECONDS, beat_count, check_heartbeat
 from linearard_dist.parallel.launch import NEVER, Launch, connect_timeout, device_for
@@ -36,14 +38,14 @@ def supervise(request: Request) -> None:
     Raises:
         JobError: The job's first cause of failure.
     """
-    gpus = torch.cuda.device_count()
+    context = multiprocessing.get_context("fork")  # so that no rank imports PyTorch again
+    gpus = _count_gpus(context)
     size = choose_world_size(request.parallel, max(gpus, 1))
     check_size(size)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if not gpus:
         _preload_libraries()
-    context: Any = multiprocessing.get_context("spawn" if gpus else "fork")  # CUDA does not survive a fork
     listener = socket.create_server((LOOPBACK, 0), backlog=size)  # the store alone would listen on every interface
     port = listener.getsockname()[1]
     stop = signals.stop_on_signals()
@@ -65,13 +67,18 @@ def supervise(request: Request) -> None:
             rank.join()
 
 
+def _count_gpus(context: BaseContext) -> int:
+    """Count in a child. Counting may initialise CUDA, and then no process that is forked from this one could use it."""
+    with signals.blocked(), ProcessPoolExecutor(1, context) as child:
+        return child.submit(torch.cuda.device_count).result()
+
+
 def _preload_libraries() -> None:
-    """Import them once, for all the ranks that are forked afterwards."""
+    """Import them once, for all the ranks that are forked afterwards. Not with GPUs: some of them initialise CUDA."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    with progress.phase("Loading libraries", quiet=True):
+    with loading_libraries():
         for module in PRELOAD:
             importlib.import_module(module)
-    gc.freeze()  # otherwise each rank's first garbage collection copies all of that memory
 
 
 def _watch(ranks: list[Any], pipes: list[Connection], store: Store, stop: threading.Event, timeout: float) -> None:
@@ -110,7 +117,7 @@ def _run_rank(request: Request, index: int, size: int, port: int, pipe: Connecti
     stop = signals.stop_on_signals()
     to_parent = PipeHandler(pipe)
     logs.replace_handlers(to_parent)
-    with progress.phase("Loading libraries", quiet=True):
+    with loading_libraries():
         from linearard_dist.training.worker import run_worker
 
     store = TCPStore(LOOPBACK, port, timeout=connect_timeout(request.parallel.timeout))
