@@ -83,7 +83,7 @@ def measure(label: str, arguments: argparse.Namespace) -> Tree:
     if not run.report.exists():
         memory = [f"memory.gib={ROWS[label].gib}"] if arguments.jobs > 1 else []
         command = [*command_of(label, arguments.data, arguments.runs), *memory, *arguments.overrides]
-        with open(f"{run.path}.log", "a") as log:
+        with run.path.with_suffix(".log").open("a") as log:
             subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, check=True)
     recipe = run.read_recipe()
     evaluation = json.loads(run.evaluation.read_text())

@@ -56,10 +56,10 @@ def fields_by_path(section, prefix=""):
 
 
 def schema_fields():
-    """The request's fields. It leaves those of `rope` and `tune` unset, so their defaults come from the recipe."""
+    """The request's fields. Those that it leaves to the rule have their defaults from the recipe."""
     fields = fields_by_path(Request)
     for path, field in fields_by_path(Recipe).items():
-        if path.startswith(("rope.", "tune.")) and not field.is_required():
+        if path.startswith(("rope.", "tune.", "optimizer.")) and not field.is_required():
             fields[path] = field
     return fields
 

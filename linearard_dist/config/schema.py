@@ -25,6 +25,7 @@ def _parse_recompute(value: Any) -> Any:
 TuneMethod = Annotated[str, one_of("qkv", "lora", "full")]
 LoraRank = Annotated[Count, Field(le=65536)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Betas = tuple[Fraction, Fraction]
 
 
 class TuneKeys(Section):
@@ -81,7 +82,7 @@ class Optimizer(Section):
 
     clip: Weight = 5.0
     """The largest gradient norm, or 0 for no clipping."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    betas: Betas = (0.9, 0.999)
     """The decay rates of the two moments."""
     eps: Positive = 1e-8
     """Added to the denominator of the update."""

@@ -82,12 +82,6 @@ def evaluate(target: Target, overrides: Sequence[str], sources: Sequence[str], c
     return judge(target, validate(Eval, keys, overrides), sources, column, reuse=[run.path], gib=recipe.memory.gib)
 
 
-def compare(model: EvaluatedModel, teacher: EvaluatedModel, target_length: int, output: Path) -> Target:
-    """Return the target for any weights under any config, against a teacher whose `window` is its native length."""
-    assert teacher.window
-    return Target({"teacher": teacher, "model": model}, teacher.window, target_length, None, RunFolder(output))
-
-
 def judge(
     target: Target,
     settings: Eval,

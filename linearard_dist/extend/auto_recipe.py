@@ -28,6 +28,7 @@ MIN_STEPS = 24  # a small budget shortens those sequences until it has room for 
 BATCH = 2  # of the short stage's practice, and of the anchor
 LR_PER_WEIGHT_RMS = 0.003
 LONG_LR_RATIO = 0.6
+BETAS = (0.8, 0.95)  # a stage has too few steps for Adam's usual, longer memory
 LORA_ABOVE_PARAMETERS = 3e9
 LORA_RANK = 256
 
@@ -66,6 +67,7 @@ def apply_rule(request: Request, scaling: Rope, spec: ModelSpec, measured: Measu
     return request.to_recipe(
         rope=scaling,
         tune=_choose_tune(request.tune, spec.parameters),
+        optimizer=request.optimizer.with_betas_or(BETAS),
         data={"corpora": corpora},
         stages=_stages(request, spec, measured),
     )

@@ -12,6 +12,7 @@ def describe_choices(request: Request, recipe: Recipe) -> str:
     chosen = {"rope": {"type": recipe.rope.type} | keys["rope"]}
     if request.has_auto_stages:
         chosen["tune"] = {"method": recipe.tune.method} | keys.get("tune", {})
+        chosen["optimizer"] = {"betas": list(recipe.optimizer.betas)}
         chosen["stages"] = keys["stages"]
     if recipe.precision != request.precision:
         chosen["precision"] = recipe.precision

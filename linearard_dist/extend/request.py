@@ -13,7 +13,7 @@ from linearard_dist.config.data import AUTO_CORPORA, SYNTHETIC_CORPORA, Data
 from linearard_dist.config.names import name_corpora
 from linearard_dist.config.reader import RecipeSource, load, to_yaml, validate
 from linearard_dist.config.rope import KEEP, RopeKeys
-from linearard_dist.config.schema import Recipe, RunSettings, TuneKeys
+from linearard_dist.config.schema import Betas, Optimizer, Recipe, RunSettings, TuneKeys
 from linearard_dist.config.stages import MAX_TOKENS, Stages
 from linearard_dist.config.values import Count, Positive, Section, one_of
 from linearard_dist.errors import InputError, suggest
@@ -55,6 +55,16 @@ class RopeRequest(RopeKeys):
         return self
 
 
+class OptimizerRequest(Optimizer):
+    """The `optimizer` section, whose `betas` are left to the rule unless the user has set them."""
+
+    betas: Betas | None = None  # type: ignore[assignment]
+
+    def with_betas_or(self, betas: Betas) -> Optimizer:
+        """Return the section of a recipe, with these `betas` unless it has its own."""
+        return Optimizer.model_validate(self.model_dump() | {"betas": self.betas or betas})
+
+
 class Auto(Section):
     """The inputs of `stages: auto`."""
 
@@ -72,6 +82,7 @@ class Request(RunSettings):
     rope: RopeRequest
     """The target length, and any part of the scaling that is not to be chosen. A repair needs neither."""
     sliding_window: Annotated[str, one_of("keep", "remove")] | None = None  # type: ignore[assignment]
+    optimizer: OptimizerRequest = OptimizerRequest()
     tune: TuneKeys = TuneKeys()
     """Which weights are trained."""
     stages: Annotated[Stages | None, BeforeValidator(_parse_stages)]

@@ -57,6 +57,7 @@ def resumed_recipe(request: Request, run: RunFolder) -> Recipe | None:
         precision=begun.precision,
         rope=begun.rope,
         tune=begun.tune,
+        optimizer=request.optimizer.with_betas_or(begun.optimizer.betas),
         stages=begun.stages + _appended_stages(first, request, begun, run),
         data={"corpora": _resumed_corpora(request, begun, run)},
     )

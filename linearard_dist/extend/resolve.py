@@ -178,8 +178,6 @@ def _with_synthetic_corpora(
     measured: Measurements, teacher: Any, free_bytes: float, tokenizer: Any, plan: Plan, run: RunFolder
 ) -> Measurements:
     names = tuple(measured.synthetic_sources)
-    # The files are named after the fingerprint of the recipe's `model`, which has to be the one that writes them.
-    plan = dataclasses.replace(plan, recipe=plan.recipe.model_copy(update={"model": plan.recipe.teacher_source}))
     paths = write_synthetic_corpora(teacher, free_bytes, tokenizer, plan, names, run.synthetic)
     return dataclasses.replace(measured, synthetic_sources={name: run.address(path) for name, path in paths.items()})
 

@@ -34,7 +34,8 @@ def write_synthetic_corpora(
     length = recipe.stages[0].seq_len
     # Records cost nothing to make, and a repeated table could be learned by heart.
     amounts = {name: tokens_drawn(recipe, name) // (1 if name == AUTO_RECORDS else PASSES) for name in corpora}
-    key = digest([reuse.model_key(recipe.model), _how_it_runs(teacher), recipe.seed, length, amounts])
+    models = [reuse.model_key(model) for model in (recipe.model, recipe.teacher) if model]
+    key = digest([models, _how_it_runs(teacher), recipe.seed, length, amounts])
     paths = {name: folder.absolute() / f"{name}-{key[:12]}.jsonl" for name in corpora}
     is_written = all(path.exists() for path in paths.values())
     if not is_written and not _copy_from_sibling(folder.absolute().parent, list(paths.values()), key):

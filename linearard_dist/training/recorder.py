@@ -14,7 +14,7 @@ from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.resources import checkpoint_bytes
 from linearard_dist.planning.schedule import Step
 from linearard_dist.runs import checkpoints
-from linearard_dist.runs.base_model import check_base
+from linearard_dist.runs.base_model import check_base, check_teacher
 from linearard_dist.runs.checkpoint_writer import CheckpointWriter, Fail
 from linearard_dist.runs.checkpoints import AddTensor
 from linearard_dist.runs.folder import RunFolder
@@ -108,6 +108,7 @@ class _LeadRecorder(Recorder):
 
     def checkpoint(self, step: Step, gather_state: Callable[[AddTensor], None]) -> None:
         check_base(self._run, self._recipe.model)  # frozen weights may be memory-mapped from its files
+        check_teacher(self._run, self._recipe)
         super().checkpoint(step, gather_state)
 
     def evaluation(self, metrics: dict[str, float]) -> None:

@@ -180,9 +180,8 @@ def test_the_same_weights_under_another_config_are_another_model(released, measu
     teacher = EvaluatedModel(recipe.model, window=64)
     for factor in (4, 8, 4):
         spec = read_spec(recipe.model_copy(update={"rope": recipe.rope.model_copy(update={"factor": factor})}))
-        target = command.compare(
-            EvaluatedModel(recipe.model, spec.student_config), teacher, 256, tmp_path / f"x{factor}"
-        )
+        models = {"teacher": teacher, "model": EvaluatedModel(recipe.model, spec.student_config)}
+        target = command.Target(models, 64, 256, None, RunFolder(tmp_path / f"x{factor}"))
         command.judge(target, recipe.eval, ["text.jsonl"], reuse=[tmp_path / "x4"])
     assert measured == ["teacher", "model", "model"]
 

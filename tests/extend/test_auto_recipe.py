@@ -61,6 +61,11 @@ def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
     assert make_plan(recipe, 1, Hardware("cuda", 80, True)).fits
 
 
+def test_the_rules_betas_give_way_to_the_users_even_if_those_are_the_schemas_default():
+    assert resolved(LLAMA_8B, "32k").optimizer.betas == (0.8, 0.95)
+    assert resolved(LLAMA_8B, "32k", "optimizer.betas=[0.9, 0.999]").optimizer.betas == (0.9, 0.999)
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -72,6 +77,7 @@ def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
         ("tune.rank", 64),  # likewise
         ("tune.alpha", 7),
         ("tune.dropout", 0.1),
+        ("optimizer.clip", 1),
         ("seed", 4),
     ],
 )
