@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import record
-from benchmarks.quality import LEAD, ROWS, command_of, run_of
+from benchmarks.quality import LEAD, ROWS, command_line, run_of, words_of
 from linearard_dist.runs import history
 
 PHASES = (
@@ -28,7 +28,8 @@ PHASES = (
 
 def timed(label: str, arguments: argparse.Namespace) -> dict[str, Any]:
     """Run a row of benchmarks.quality. Return its seconds, and the second at which each phase began."""
-    command = [*command_of(label, arguments.data, arguments.runs), *arguments.overrides]
+    run = run_of(label, arguments.runs)
+    command = command_line([*words_of(label, arguments.data, arguments.runs), *arguments.overrides], run)
     environment = os.environ | {"LINEARARD_REUSE": "0"}
     timeline = {}
     began = time.monotonic()
@@ -41,7 +42,6 @@ def timed(label: str, arguments: argparse.Namespace) -> dict[str, Any]:
         raise SystemExit(job.returncode)
     seconds = round(time.monotonic() - began)
 
-    run = run_of(label, arguments.runs)
     stages = run.read_recipe().stages
     steps = [row for row in history.read_metrics(run) if "tokens_per_s" in row]
     models = json.loads(run.evaluation.read_text())["models"]

@@ -1,4 +1,4 @@
-"""Time the gates for one model against its teacher, through the product's evaluator, with nothing reused."""
+"""Time the gates for a run's three models, or for one model and its teacher, with nothing reused."""
 
 import argparse
 import logging
@@ -17,9 +17,9 @@ from linearard_dist.runs.folder import RunFolder
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a Hugging Face folder or a Hub id")
+    parser.add_argument("model", help="a run, or with --teacher a Hugging Face folder or a Hub id")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="keys of `eval`, such as qa=FILE")
-    parser.add_argument("--teacher", required=True)
+    parser.add_argument("--teacher")
     parser.add_argument("--data", action="append", default=[], metavar="[NAME=]SOURCE")
     parser.add_argument("--gib", type=float, help="the memory that the evaluation may use")
     parser.add_argument("--output", type=Path, default=RESULTS / "judge.json", help="written only on a GPU")
@@ -29,7 +29,10 @@ def main() -> None:
 
     settings, began = validate(Eval, {}, arguments.overrides), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        target = command.model_target(arguments.model, arguments.teacher, RunFolder(folder), False)
+        if arguments.teacher:
+            target = command.model_target(arguments.model, arguments.teacher, RunFolder(folder), False)
+        else:
+            target = command.run_target(RunFolder(arguments.model), RunFolder(folder))
         found = command.judge(target, settings, arguments.data, gib=arguments.gib)
     rows = [{"model": name, "seconds": model["seconds"]} for name, model in found["models"].items()]
     for row in rows:

@@ -52,8 +52,8 @@ def run_of(label: str, runs: Path) -> RunFolder:
     return RunFolder(runs / re.sub(r"\W+", "-", label))
 
 
-def command_of(label: str, data: Path, runs: Path) -> list[str]:
-    """The row's command line, for a GPU of its own."""
+def words_of(label: str, data: Path, runs: Path) -> list[str]:
+    """The row's arguments to `linearard`, for a GPU of its own."""
     row = ROWS[label]
     words = row.command.split()
     sources = {name: str(data / f"{name}-train.jsonl.gz") for name in row.corpora}
@@ -63,8 +63,20 @@ def command_of(label: str, data: Path, runs: Path) -> list[str]:
         words.append(f"data={json.dumps({'corpora': sources})}")
     else:
         words += [f"--data={name}={source}" for name, source in sources.items()]
-    keys = [f"eval.qa={data / 'qa-validation.jsonl.gz'}", f"output={run_of(label, runs).path}"]
-    return [sys.executable, "-m", "linearard_dist", *words, *keys]
+    return [*words, f"eval.qa={data / 'qa-validation.jsonl.gz'}"]
+
+
+def command_line(words: list[str], run: RunFolder) -> list[str]:
+    return [sys.executable, "-m", "linearard_dist", *words, f"output={run.path}"]
+
+
+def run_logged(words: list[str], run: RunFolder) -> None:
+    """Run `linearard` into `run`, with its output in a file beside that."""
+    run.path.parent.mkdir(parents=True, exist_ok=True)
+    # Against fragmentation, with which a job can hold 1.6 times what it uses, and leave its neighbours short.
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} | dict(os.environ)
+    with run.path.with_suffix(".log").open("a") as log:
+        subprocess.run(command_line(words, run), stdout=log, stderr=subprocess.STDOUT, env=environment, check=True)
 
 
 def write_without_relation(runs: Path) -> Path:
@@ -78,13 +90,16 @@ def write_without_relation(runs: Path) -> Path:
 
 
 def measure(label: str, arguments: argparse.Namespace) -> Tree:
-    """Run the row unless it has been judged, and return what it chose and its gates."""
+    """Run the row unless it has been judged, and describe it."""
     run = run_of(label, arguments.runs)
     if not run.report.exists():
         memory = [f"memory.gib={ROWS[label].gib}"] if arguments.jobs > 1 else []
-        command = [*command_of(label, arguments.data, arguments.runs), *memory, *arguments.overrides]
-        with run.path.with_suffix(".log").open("a") as log:
-            subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, check=True)
+        run_logged([*words_of(label, arguments.data, arguments.runs), *memory, *arguments.overrides], run)
+    return describe_run(label, run)
+
+
+def describe_run(label: str, run: RunFolder) -> Tree:
+    """What a finished run chose, and its gates."""
     recipe = run.read_recipe()
     evaluation = json.loads(run.evaluation.read_text())
     hidden = ("advice", "topic", "description")
@@ -122,9 +137,6 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"))
     parser.add_argument("--output", type=Path, default=RESULTS / "quality.json", help="updated only on a GPU")
     arguments = parser.parse_intermixed_args()
-    arguments.runs.mkdir(parents=True, exist_ok=True)
-    # Against fragmentation, with which a row can hold 1.6 times what it uses, and leave its neighbours short.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     kept = json.loads(arguments.output.read_text())["results"] if arguments.output.exists() else []
     rows = {row["row"]: row for row in kept if torch.cuda.is_available()}
     asked = arguments.row or list(ROWS)

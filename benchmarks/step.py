@@ -25,7 +25,10 @@ from linearard_dist.data.samples import Sampler
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.extend.request import load_request
 from linearard_dist.extend.resolve import resolve_without_weights
+from linearard_dist.models.recompute import Recompute
 from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.planning.duration import count_flops
+from linearard_dist.planning.memory import trainable_parameters
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.planning.schedule import steps
@@ -34,6 +37,7 @@ from linearard_dist.training import engine
 from linearard_dist.training.student import Student
 
 SHAPES = Path(__file__).parent / "shapes"
+PEAK_FLOPS = 989e12  # of an H100 SXM, dense in bf16
 DEVICE = torch.device("cuda", 0)
 _SHORT = "stages=[{seq_len: 4096, batch: 4, steps: 4, lr: 2e-5}]"
 _LONG = "stages=[{seq_len: 32768, batch: 1, steps: 3, lr: 2e-5}]"
@@ -44,24 +48,28 @@ CASES = {  # a recipe, a shape, and overrides
     "8b-32k": (LORA_RECIPE, "llama3-8b", [_LONG]),
     "8b-32k-small": (LORA_RECIPE, "llama3-8b", [_LONG, "memory.gib=38"]),
     "8b-128k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "rope.factor=16"]),
-    "1.7b-auto": ("auto", "smollm2-1.7b", []),
+    "8b-256k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "stages.0.seq_len=256k", "rope.factor=32"]),
+    "8b-auto": ("auto-short", "llama3-8b", []),
+    "8b-auto-long": ("auto-long", "llama3-8b", []),
+    "1.7b-auto": ("auto-short", "smollm2-1.7b", []),
     "gemma3-1b-4k": (LORA_RECIPE, "gemma3-1b", [_EVERY_TERM]),
     "moe-7b-4k": (LORA_RECIPE, "moe-7b", [_EVERY_TERM]),
 }
-ORDINARY = ("7b-4k", "1.7b-auto")  # transformers has no teacher that is valid at 32K
+ORDINARY = ("7b-4k", "8b-auto", "1.7b-auto")  # transformers has no teacher that is valid at 32K
 
 
 def recipe_for(name: RecipeSource, shape: str, overrides: list[str]) -> Recipe:
-    """Of the automatic recipe, eight steps of the stage that has the most. All its batches draw from one text."""
+    """Of the automatic recipe, a few steps of its short or its long stage. All their batches draw from one text."""
     overrides = [f"model={SHAPES / shape}", *overrides]
-    if name != "auto":
+    if name not in ("auto-short", "auto-long"):
         return load_recipe(name, overrides)
     request = load_request({"output": "unused", "rope": {"target_length": "32k"}, "stages": "auto"}, overrides)
     tree = resolve_without_weights(request, RunFolder(request.output)).recipe.model_dump(exclude_unset=True)
-    stage = max(tree["stages"], key=lambda stage: stage["steps"])
+    short, long = tree["stages"]
+    stage = short | {"steps": 8} if name == "auto-short" else long | {"steps": 4}
     for part in (stage, *stage["mix"]):
         del part["corpora"]
-    return load_recipe(tree | {"data": {"source": "builtin:pydoc"}, "stages": [stage | {"steps": 8, "warmup": 0}]})
+    return load_recipe(tree | {"data": {"source": "builtin:pydoc"}, "stages": [stage | {"warmup": 0}]})
 
 
 def random_model(plan: Plan, **options: Any) -> Any:
@@ -69,6 +77,23 @@ def random_model(plan: Plan, **options: Any) -> Any:
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(plan.spec.student_config), dtype=plan.dtype, **options
         ).eval()
+
+
+def flops_per_token(plan: Plan) -> float:
+    """Of the plan's one stage, with the teacher's pass, and without recomputation or products that never run."""
+    spec = plan.spec
+    trainable = trainable_parameters(spec, plan.recipe.tune)
+    lookups = 0 if spec.base_config.tie_word_embeddings else 1  # the planner counts the input embedding as a product
+    total = 0.0
+    for batch in plan.batch_plans:
+        loss = batch.batch_spec.loss
+        flops = count_flops(spec, batch.batch_spec, batch.objectives[False], Recompute(), trainable)
+        unused = 2 * (lookups + (not (loss.lm or loss.logit)))  # in the student's forward and backward pass
+        if flops.teacher:
+            unused += lookups + (not loss.logit)
+        embedding = 2 * batch.batch_spec.seq_len * spec.vocab_size * spec.width
+        total += flops.batch * (flops.teacher + flops.student - unused * embedding)
+    return total / plan.recipe.stages[0].step_tokens
 
 
 def time_student(plan: Plan) -> dict[str, Any]:
@@ -81,8 +106,10 @@ def time_student(plan: Plan) -> dict[str, Any]:
     rows = [student.step(step)[0] for step in steps(plan)]
     rows = rows[1:] or rows  # the first compiles
     student.engine.close()
+    speed = statistics.median(row["tokens_per_s"] for row in rows)
     return {
-        "tokens_per_s": round(statistics.median(row["tokens_per_s"] for row in rows)),
+        "tokens_per_s": round(speed),
+        "share_of_peak": round(speed * flops_per_token(plan) / PEAK_FLOPS, 3),
         "peak_gib": round(max(row["peak_gib"] for row in rows), 1),
         "planned_gib": round(plan.student_bytes / GIB, 1),
         "recomputed_layers": plan.batch_plans[0].recompute.layers,

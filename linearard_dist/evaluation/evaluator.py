@@ -171,7 +171,7 @@ class Evaluator:
             return False
         start_time = time.monotonic()
         with progress.phase(f"Evaluating the {results.LABELS[role]}") as phase:
-            mine = self._measure_share(load(), window, missing, measured.get(TEACHER), own.seconds, phase)
+            mine = self._measure_share(role, load(), window, missing, measured.get(TEACHER), own.seconds, phase)
             gc.collect()
             torch.cuda.empty_cache()
             shares = self._communicator.all_gather(mine)
@@ -222,13 +222,12 @@ class Evaluator:
         return is_news
 
     def _rounds_of(self, role: str, rounds: dict[Measure, int]) -> dict[Measure, int]:
-        """A baseline that decides nothing takes further rounds only where the samples set a score's level."""
+        """A baseline takes no further rounds of a gate that it does not decide."""
 
-        def takes_all(gate: Gate) -> bool:
-            decides = role != UNTRAINED and (role != TEACHER or gate.needs_teacher)
-            return decides or not gate.is_right_or_wrong
+        def decides(gate: Gate) -> bool:
+            return role != UNTRAINED and (role != TEACHER or gate.needs_teacher)
 
-        return {measure: count if takes_all(self._gate_of[measure]) else 1 for measure, count in rounds.items()}
+        return {measure: count if decides(self._gate_of[measure]) else 1 for measure, count in rounds.items()}
 
     def _rounds_needed(self, measured: dict[str, ModelRecords]) -> dict[Measure, int]:
         rounds = dict.fromkeys(self._gate_of, 1)
@@ -238,6 +237,7 @@ class Evaluator:
 
     def _measure_share(
         self,
+        role: str,
         model: Any,
         window: int | None,
         work: list[tuple[Measure, int]],
@@ -257,6 +257,8 @@ class Evaluator:
                     theirs = teacher.rounds[measure][number]
                 share = slice((rank + place) % size, None, size)  # rotated, so that short lists do not all go to rank 0
                 indices = gate.indices(measure.setting, number)
+                if role == UNTRAINED:
+                    indices = gate.untrained_indices(measure.setting)
                 context = Context(runner, window, measure.setting, indices, theirs, self.suite.seed, share, phase)
                 start_time = time.monotonic()
                 found.append(list(gate.measure(context)))

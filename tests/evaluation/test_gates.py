@@ -13,6 +13,7 @@ from linearard_dist.evaluation.eval_data import EvalData
 from linearard_dist.evaluation.gates import gate_classes, long_text, needles
 from linearard_dist.evaluation.models import EvaluatedModel
 from linearard_dist.evaluation.runner import open_runner
+from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.gate_format import summary, terminal_text
 from tests.data.helpers import jsonl
 from tests.support import copier, jobs, tiny
@@ -101,6 +102,23 @@ def test_a_good_model_is_ready(good):
     assert good["ready"] is True
     assert terminal_text(good).endswith("\nReady at 2,048 tokens: all 11 gates passed.")
     assert [(one["name"], one["length"], one["limit"]) for one in good["metrics"]] == [("qa", 2048, None)]
+
+
+def test_the_untrained_model_is_spared_samples_and_its_figures_stay_comparable(bench):
+    teacher = EvaluatedModel(str(bench.teachers[False]), window=copier.NATIVE)
+    student = EvaluatedModel(str(bench.folder / "same"))
+    copier.save(bench.folder / "same", copier.TARGET)
+    models = {"teacher": teacher, "untrained": student, "trained": student}
+    target = command.Target(models, copier.NATIVE, copier.TARGET, None, RunFolder(bench.folder / "three"))
+    keys = [*SETTINGS, "lookups=0", "short_windows=1", "tail_windows=4"]  # too few windows to decide
+    found = command.evaluate(target, keys, [f"books={bench.books}"], None)
+
+    untrained, trained = (found["models"][role]["measures"] for role in ("untrained", "trained"))
+    assert (len(untrained["multi_key"]), len(trained["multi_key"])) == (20, 40)
+    assert len(untrained["long_text"]) == 4 < len(trained["long_text"])
+    losses = [record["loss"] for record in found["models"]["teacher"]["measures"]["long_text"]]
+    gain = np.mean([record["loss"] for record in untrained["long_text"]]) - np.mean(losses[:4])
+    assert gate(found, "tail_perplexity")["scores"]["untrained"] == pytest.approx(np.exp(np.mean(losses) + gain))
 
 
 def test_each_figure_stands_beside_that_of_the_cut_original(good):

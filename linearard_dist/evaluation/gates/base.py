@@ -97,6 +97,10 @@ class Gate(ABC):
         stop = (round_number + 1) * size
         return range(round_number * size, stop if available is None else min(stop, available))
 
+    def untrained_indices(self, setting: Setting) -> range:
+        """The samples of the untrained student, which decides nothing: at most the first round."""
+        return self.indices(setting, 0)
+
     # What follows from it.
 
     def score(self, records: list[Record]) -> float | None:
@@ -143,6 +147,8 @@ class Gate(ABC):
         result = self._blank_result(setting)
         for role, records in (("teacher", teacher), ("untrained", untrained), ("trained", student)):
             result.scores[role] = self.score(records) if records else None
+        if untrained and teacher and not self.is_right_or_wrong:
+            result.scores["untrained"] = self._score_on_all_samples(untrained, teacher)
         result.note = self.note(setting, student)
         if teacher is None and self.needs_teacher:
             result.advice = NO_TEACHER
@@ -187,6 +193,17 @@ class Gate(ABC):
             bound="at least" if self.higher_is_better else "at most",
             limit=self.threshold(setting).limit if setting.has_limit else None,
         )
+
+    def _score_on_all_samples(self, untrained: list[Record], teacher: list[Record]) -> float | None:
+        """The untrained student has the first round alone. The teacher shows how much harder all rounds are."""
+        own = self.score(untrained)
+        indices = {record["index"] for record in untrained}
+        shared = [record for record in teacher if record["index"] in indices]
+        on_shared = self.score(shared) if shared else None
+        on_all = self.score(teacher)
+        if not (own and on_shared and on_all):
+            return own
+        return own * (on_all / on_shared)
 
     def _paired_estimate(self, student: list[Record], teacher: list[Record]) -> Estimate | None:
         if self.needs_teacher:

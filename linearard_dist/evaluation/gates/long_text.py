@@ -6,7 +6,7 @@ Both come from one pass over a window of the document. The teacher is shown the 
 import functools
 import statistics as plain_statistics
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class _LongText(Gate):
             window = self.data.long_text.tokens[ends[index] - length : ends[index]]
             visible = self.data.opened(window[-context.visible_length :])
             losses = context.runner.score([visible], [len(visible) - tail])[0].losses.numpy()
-            is_far = far_words(self._words(window), length, length - self.suite.native_length)[-tail:]
+            is_far = self._far_mask(int(ends[index]), length)
             yield {
                 "index": index,
                 "end": int(ends[index]),
@@ -56,8 +56,17 @@ class _LongText(Gate):
         tail = self.suite.tail_length(length)
         return [end for start, stop in self.data.long_text.documents for end in range(start + length, stop + 1, tail)]
 
-    def _words(self, ids: np.ndarray) -> list[Word]:
-        return split_words([self._piece(token) for token in ids.tolist()])
+    @functools.cached_property
+    def _far_mask(self) -> Callable[[int, int], np.ndarray]:
+        """A function from a window's end and length to the far words in its tail. Every model gets the same."""
+
+        @functools.cache
+        def far_mask(end: int, length: int) -> np.ndarray:
+            ids = self.data.long_text.tokens[end - length : end]
+            words = split_words([self._piece(token) for token in ids.tolist()])
+            return far_words(words, length, length - self.suite.native_length)[-self.suite.tail_length(length) :]
+
+        return far_mask
 
     @functools.cached_property
     def _piece(self) -> Any:

@@ -16,6 +16,7 @@ from linearard_dist.evaluation.runner import Runner
 from linearard_dist.evaluation.statistics import Estimate
 from linearard_dist.evaluation.threshold import MIN_SAMPLES, Threshold
 
+BALANCED_SAMPLES = 20  # have each depth equally often, in whole prompts of four keys
 LEAD_IN = 3  # tokens that may come before the code
 
 
@@ -34,6 +35,11 @@ class _Needles(Gate):
         """A multiple of the number of depths."""
         wanted = super().round_size(setting) if setting.has_limit else self.suite.sizes["samples"]
         return -(-wanted // len(DEPTHS)) * len(DEPTHS) * self.questions_per_needle
+
+    def untrained_indices(self, setting: Setting) -> range:
+        """About half of the first round, since these prompts take half of an evaluation's time."""
+        indices = self.indices(setting, 0)
+        return indices[: max(len(indices) // 2 // BALANCED_SAMPLES, 1) * BALANCED_SAMPLES]
 
     def why_not_measured(self, setting: Setting) -> str:
         if self.data.tokenizer is None:
