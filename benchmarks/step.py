@@ -48,7 +48,7 @@ CASES = {  # a recipe, a shape, and overrides
     "8b-32k": (LORA_RECIPE, "llama3-8b", [_LONG]),
     "8b-32k-small": (LORA_RECIPE, "llama3-8b", [_LONG, "memory.gib=38"]),
     "8b-128k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "rope.factor=16"]),
-    "8b-256k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "stages.0.seq_len=256k", "rope.factor=32"]),
+    "8b-256k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "stages.0.seq_len=256k", "rope.factor=32", "memory.gib=76"]),
     "8b-auto": ("auto-short", "llama3-8b", []),
     "8b-auto-long": ("auto-long", "llama3-8b", []),
     "1.7b-auto": ("auto-short", "smollm2-1.7b", []),
