@@ -47,7 +47,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     size = layout.choose_world_size(request.parallel, gpus or 1)
     layout.check_size(size)
     hardware = Hardware.planned(size, gpus or size, gpus_per_node, gpu_gib)
-    dry_run = resolve_without_weights(request, open_run(request.output))
+    dry_run = resolve_without_weights(request, open_run(request.output), ranks=size)
     recipe = dry_run.recipe
     job = make_plan(recipe, size, hardware)
     warnings = unused_keys(request, recipe)

@@ -35,19 +35,22 @@ UNTRAINED = "untrained"
 
 
 class Communicator(Protocol):
-    """The processes that evaluate together."""
+    """The processes that evaluate together. Each runs one of `replicas` copies of the model, or with None, no copy."""
 
     @property
     def rank(self) -> int: ...
     @property
-    def size(self) -> int: ...
+    def replica(self) -> int | None: ...
+    @property
+    def replicas(self) -> int: ...
     def broadcast(self, value: Any) -> Any: ...
     def all_gather(self, value: Any) -> list[Any]: ...
 
 
 class SingleProcess:
     rank = 0
-    size = 1
+    replica = 0
+    replicas = 1
 
     def broadcast(self, value: Any) -> Any:
         return value
@@ -155,7 +158,7 @@ class Evaluator:
 
         Args:
             role: the model's, such as "teacher".
-            load: returns the model. It is not called if nothing is missing.
+            load: returns the model. It is not called if nothing is missing, or if this process runs no copy.
             window: set for the teacher: the most tokens that it is shown at once.
             measured: the records of the models so far, the teacher's among them.
             rounds: how many each measure needs. By default, one.
@@ -171,7 +174,7 @@ class Evaluator:
             return False
         start_time = time.monotonic()
         with progress.phase(f"Evaluating the {results.LABELS[role]}") as phase:
-            mine = self._measure_share(load(), window, missing, measured.get(TEACHER), own.seconds, phase)
+            mine = self._measure_share(load, window, missing, measured.get(TEACHER), own.seconds, phase)
             gc.collect()
             torch.cuda.empty_cache()
             shares = self._communicator.all_gather(mine)
@@ -217,7 +220,7 @@ class Evaluator:
     ) -> bool:
         is_news = False
         for role, model in models.items():
-            load = functools.partial(model.load, self.machine.dtype, self.machine.placement)
+            load = functools.partial(model.load, self.machine.dtype, self.machine.placement, self.machine.max_memory)
             is_news |= self.measure(role, load, model.window, measured, self._rounds_of(role, rounds))
         return is_news
 
@@ -238,7 +241,7 @@ class Evaluator:
 
     def _measure_share(
         self,
-        model: Any,
+        load: Callable[[], Any],
         window: int | None,
         work: list[tuple[Measure, int]],
         teacher: ModelRecords | None,
@@ -246,16 +249,19 @@ class Evaluator:
         phase: progress.Phase,
     ) -> list[list[Record]]:
         """This rank's records for each (measure, round) of `work`."""
-        rank = self._communicator.rank
-        size = self._communicator.size
+        replica = self._communicator.replica
+        replicas = self._communicator.replicas
+        if replica is None:
+            return [[] for _ in work]
         found = []
-        with open_runner(model, self.machine.budget) as runner:
+        with open_runner(load(), self.machine.budget) as runner:
             for place, (measure, number) in enumerate(work):
                 gate = self._gate_of[measure]
                 theirs = []
                 if gate.builds_on_teacher and teacher and not window:
                     theirs = teacher.rounds[measure][number]
-                share = slice((rank + place) % size, None, size)  # rotated, so that short lists do not all go to rank 0
+                first = (replica + place) % replicas  # rotated, so that short lists do not all go to rank 0
+                share = slice(first, None, replicas)
                 indices = gate.indices(measure.setting, number)
                 context = Context(runner, window, measure.setting, indices, theirs, self.suite.seed, share, phase)
                 start_time = time.monotonic()

@@ -1,6 +1,7 @@
 """A model to evaluate, and the machine that it runs on."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from linearard_dist.hashing import digest
 from linearard_dist.models import hub
 from linearard_dist.models.fingerprint import weights_hash
 from linearard_dist.models.spec import ModelSpec
+from linearard_dist.parallel.device_groups import bytes_per_device
 from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.planning.planner import USABLE_SHARE
 from linearard_dist.runs.export_manifest import behaviour_hashes
@@ -24,7 +26,17 @@ class Machine(NamedTuple):
     device_type: str
     placement: torch.device | str
     dtype: torch.dtype
-    budget: float  # bytes, for the model and its batches
+    budget: float  # bytes on each device, for the model and its batches
+    max_memory: dict[int, int] | None = None  # the GPUs that a `placement` by name may use, and the bytes of each
+
+    @classmethod
+    def of_ranks(cls, devices: Sequence[torch.device], dtype: torch.dtype, rank_budget: float) -> "Machine":
+        """The memory of one or more ranks of a node. `devices` has the device of each."""
+        first = devices[0]
+        budget = bytes_per_device(devices, rank_budget)
+        if len(set(devices)) == 1:
+            return cls(first.type, first, dtype, budget)
+        return cls(first.type, "balanced", dtype, budget, {device.index: int(budget) for device in devices})
 
     @classmethod
     def local(cls, gib: float | None = None, precision: str = "auto") -> "Machine":
@@ -35,7 +47,7 @@ class Machine(NamedTuple):
             hardware.device_type,
             "auto" if hardware.device_type == "cuda" else "cpu",
             hardware.dtype(precision),
-            min(gib or usable, usable) * GIB * max(torch.cuda.device_count(), 1),
+            min(gib or usable, usable) * GIB,
         )
 
 
@@ -50,8 +62,11 @@ class EvaluatedModel:
     def read_config(self) -> Any:
         return self.config or hub.read_config(self.source, self.trust_remote_code)
 
-    def load(self, dtype: torch.dtype, device: torch.device | str) -> Any:
-        model = hub.load_model(self.source, self.read_config(), dtype, self.trust_remote_code, device_map=device)
+    def load(self, dtype: torch.dtype, device: torch.device | str, max_memory: dict[int, int] | None = None) -> Any:
+        config = self.read_config()
+        model = hub.load_model(
+            self.source, config, dtype, self.trust_remote_code, device_map=device, max_memory=max_memory
+        )
         if self.student:
             self.student.fold_temperature(model)
         return model

@@ -14,6 +14,7 @@ from torch import Tensor
 from linearard_dist.config.values import as_list
 from linearard_dist.errors import InputError
 from linearard_dist.models import rope
+from linearard_dist.models.device_map import largest_device_share
 from linearard_dist.ops.attention import fastest_first
 from linearard_dist.ops.vocabulary import tile_rows
 from linearard_dist.planning.evaluation_memory import CHUNK_TOKENS, TokenBytes
@@ -54,8 +55,8 @@ class Runner:
     """A transformers model, run as its users will run it.
 
     Args:
-        model: a causal LM on its device.
-        budget: the bytes that it and its batches may take.
+        model: a causal LM on its device, or spread over several.
+        budget: the bytes that it and its batches may take on each device.
 
     Attributes:
         stop_ids: the tokens at which its generation config ends a reply.
@@ -68,8 +69,9 @@ class Runner:
         config = model.config.get_text_config()
         device_type = "cuda" if model.device.type == "cuda" else "cpu"
         self._head = model.get_output_embeddings()
-        self._bytes = TokenBytes.from_config(config, model.dtype.itemsize)
-        self._room = min((budget - model.get_memory_footprint()) * BATCH_SHARE, BATCH_BYTES[device_type])
+        share = largest_device_share(model)
+        self._bytes = TokenBytes.from_config(config, model.dtype.itemsize).on_device(share)
+        self._room = min((budget - share * model.get_memory_footprint()) * BATCH_SHARE, BATCH_BYTES[device_type])
         self._tile = tile_rows(config.vocab_size, device_type)
         # Versions of transformers differ in this name, and ignore an argument that they do not know.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -6,11 +6,11 @@ A run does that once, at its first start, and keeps the result.
 import dataclasses
 import gc
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from linearard_dist import progress
 from linearard_dist.config.data import AUTO_CHAT, SYNTHETIC_CORPORA
 from linearard_dist.config.rope import Rope
 from linearard_dist.config.schema import Recipe
@@ -20,8 +20,9 @@ from linearard_dist.data.tokenization import DocumentTokenizer
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.evaluation.eval_data import check_files
-from linearard_dist.extend import rerun
+from linearard_dist.extend import loading, rerun
 from linearard_dist.extend.auto_recipe import LR_PER_WEIGHT_RMS, Measurements, apply_rule, two_digits
+from linearard_dist.extend.batch_growth import with_grown_batches
 from linearard_dist.extend.calibration import precision
 from linearard_dist.extend.calibration.calibrate import Calibration, calibrate
 from linearard_dist.extend.calibration.text import CalibrationText
@@ -34,15 +35,13 @@ from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.models import hub
 from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.spec import ModelSpec, build_spec
-from linearard_dist.models.teacher import load_teacher
-from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.job_time import Preparation
 from linearard_dist.planning.plan import Plan
-from linearard_dist.planning.planner import USABLE_SHARE, choose_plan, make_plan
+from linearard_dist.planning.planner import choose_plan, make_plan
 from linearard_dist.runs import auxiliary_files
 from linearard_dist.runs.folder import RunFolder
 
-MAX_TEACHER_MEMORY_SHARE = 0.6  # of a device, for the weights. The rest is for the batches that it generates
 TYPICAL_WEIGHT_RMS = 0.02  # stands in for the measured one in a dry run
 
 log = logging.getLogger(__name__)
@@ -60,12 +59,13 @@ class DryRun(NamedTuple):
         return tuple(self.estimates.synthetic_sources) if self.estimates else ()
 
 
-def resolve_without_weights(request: Request, run: RunFolder, *, read_hub: bool = False) -> DryRun:
+def resolve_without_weights(request: Request, run: RunFolder, *, ranks: int = 1, read_hub: bool = False) -> DryRun:
     """Resolve `request` for `plan` and `preview`. It reads the config, the tokenizer and the data, and writes nothing.
 
     Args:
         request: what the user asked for.
         run: its output, whose choices are reused if it has begun.
+        ranks: the job's number of ranks, with which the batches of a new automatic run grow.
         read_hub: open Hub datasets. Without that, each counts as plenty of plain text.
     """
     if request.is_complete:
@@ -86,17 +86,24 @@ def resolve_without_weights(request: Request, run: RunFolder, *, read_hub: bool 
         corpora=_measure_corpora(request, tokenizer and DocumentTokenizer(tokenizer, spec.vocab_size), read_hub),
         synthetic_sources=dict.fromkeys(_synthetic_corpora(tokenizer), BUILT_IN_TEXT),
     )
-    return DryRun(_automatic_recipe(request, scaling, spec, estimates), estimates)
+    return DryRun(_automatic_recipe(request, scaling, spec, estimates, ranks), estimates)
 
 
 def expected_preparation(request: Request, dry_run: DryRun, plan: Plan) -> Preparation:
     """Say what `resolve` will do with the weights, for the time in the plan of a dry run."""
     is_new = dry_run.estimates is not None
-    can_calibrate = _fits_one_device(plan.spec, plan.hardware, request.precision)
+    can_calibrate = loading.fits_one_device(plan)
     return Preparation(generates=is_new, calibrates=is_new and can_calibrate and (request.auto or Auto()).calibrate)
 
 
-def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Hardware, world_size: int) -> Recipe:
+def resolve(
+    request: Request,
+    run: RunFolder,
+    device: torch.device,
+    hardware: Hardware,
+    world_size: int,
+    node_devices: Sequence[torch.device] = (),
+) -> Recipe:
     """Resolve `request` at the start of a job. For a new run with `stages: auto`, that loads the teacher.
 
     Args:
@@ -105,7 +112,9 @@ def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Ha
         device: where the teacher generates them, and is measured.
         hardware: what that device is.
         world_size: the job's number of ranks.
+        node_devices: that of each rank on this node, for a teacher that is too large for one. By default, `device`.
     """
+    # The draft is that of one rank, so that the synthetic text and the calibration do not depend on the job's size.
     draft, estimates = resolve_without_weights(request, run, read_hub=True)
     if estimates is None:
         return draft
@@ -121,27 +130,33 @@ def resolve(request: Request, run: RunFolder, device: torch.device, hardware: Ha
     auxiliary_files.fetch(request.model)
 
     with run.lock(), run.syncing():
-        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, device)
+        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, device, node_devices or [device])
     gc.collect()
     torch.cuda.empty_cache()
     return recipe
 
 
 def _resolve_with_teacher(
-    request: Request, plan: Plan, estimates: Measurements, tokenizer: Any, run: RunFolder, device: torch.device
+    request: Request,
+    plan: Plan,
+    estimates: Measurements,
+    tokenizer: Any,
+    run: RunFolder,
+    device: torch.device,
+    node_devices: Sequence[torch.device],
 ) -> Recipe:
     auto = request.auto or Auto()
     spec = plan.spec
     request = with_true_lengths(request, spec.base_config)
-    base = _load_base(plan)
+    base = loading.load_base(plan)
     measured = dataclasses.replace(estimates, lr=two_digits(LR_PER_WEIGHT_RMS * _weight_rms(base, spec)))
-    if not _fits_one_device(spec, plan.hardware, request.precision):
+    if not loading.fits_one_device(plan):
         where = "one device beside the model" if spec.separate_teacher else "one device"
         log.warning("The teacher does not fit %s, so it is not calibrated: the recipe has its default choices", where)
         del base
-        teacher, free_bytes = _load_spread_teacher(plan)
+        teacher, free_bytes = loading.load_spread_teacher(plan, node_devices)
         measured = _with_synthetic_corpora(measured, teacher, free_bytes, tokenizer, plan, run)
-        return _automatic_recipe(request, plan.recipe.rope, spec, measured)
+        return _automatic_recipe(request, plan.recipe.rope, spec, measured, plan.layout.size)
 
     base.to(device)
     vocabulary = Vocabulary.of(tokenizer, spec.vocab_size)
@@ -153,12 +168,12 @@ def _resolve_with_teacher(
         request = request.model_copy(update={"precision": "fp32"})
         plan = in_fp32
         del base
-        base = _load_base(plan).to(device)
+        base = loading.load_base(plan).to(device)
 
-    free_bytes = _usable_bytes(plan) - base.get_memory_footprint()
+    free_bytes = loading.usable_bytes(plan) - base.get_memory_footprint()
     separate_teacher = None
     if spec.separate_teacher:
-        separate_teacher = _load_teacher(plan).to(device)
+        separate_teacher = loading.load_teacher(plan).to(device)
         free_bytes -= separate_teacher.get_memory_footprint()
     measured = _with_synthetic_corpora(measured, separate_teacher or base, free_bytes, tokenizer, plan, run)
     chosen = Calibration(plan.recipe.rope)
@@ -167,11 +182,12 @@ def _resolve_with_teacher(
         lr_guess = None if auto.lr else measured.lr
         chosen = calibrate(base, plan, scalings, text, vocabulary, lr_guess, separate_teacher)
     measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
-    return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured)
+    return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured, plan.layout.size)
 
 
-def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements) -> Recipe:
-    return with_losses_for_teacher(apply_rule(request, scaling, spec, measured), spec)
+def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements, ranks: int) -> Recipe:
+    recipe = with_losses_for_teacher(apply_rule(request, scaling, spec, measured), spec)
+    return with_grown_batches(recipe, ranks, min(spec.heads, spec.teacher.heads))
 
 
 def _with_synthetic_corpora(
@@ -180,37 +196,6 @@ def _with_synthetic_corpora(
     names = tuple(measured.synthetic_sources)
     paths = write_synthetic_corpora(teacher, free_bytes, tokenizer, plan, names, run.synthetic)
     return dataclasses.replace(measured, synthetic_sources={name: run.address(path) for name, path in paths.items()})
-
-
-def _load_base(plan: Plan) -> Any:
-    """Without a separate teacher, the base model is the teacher."""
-    recipe = plan.recipe
-    if recipe.teacher is None:
-        return _load_teacher(plan)
-    with progress.phase("Loading the model"):
-        return hub.load_model(recipe.model, plan.spec.teacher_config, plan.dtype, recipe.trust_remote_code)
-
-
-def _load_teacher(plan: Plan, **placement: Any) -> Any:
-    with progress.phase("Loading the teacher"):
-        return load_teacher(plan.recipe, plan.spec, plan.dtype, **placement)
-
-
-def _load_spread_teacher(plan: Plan) -> tuple[Any, float]:
-    """Spread the teacher over this node's GPUs, which are idle until training, and leave the rest in host memory.
-
-    Returns:
-        The teacher, and the bytes that are free beside it on each GPU.
-    """
-    usable = _usable_bytes(plan)
-    weight_bytes = int(MAX_TEACHER_MEMORY_SHARE / USABLE_SHARE * usable)
-    max_memory: dict[int | str, int] = dict.fromkeys(range(torch.cuda.device_count()), weight_bytes)
-    max_memory["cpu"] = int(plan.hardware.host_gib * GIB)
-    return _load_teacher(plan, device_map="auto", max_memory=max_memory), usable - weight_bytes
-
-
-def _usable_bytes(plan: Plan) -> float:
-    return min(plan.budget, plan.hardware.gib * USABLE_SHARE * GIB)
 
 
 def _plan_if_fp32_is_needed(base: Any, plan: Plan, text: CalibrationText) -> Plan | None:
@@ -224,19 +209,11 @@ def _plan_if_fp32_is_needed(base: Any, plan: Plan, text: CalibrationText) -> Pla
         return None
     recipe = plan.recipe.model_copy(update={"precision": "fp32"})
     in_fp32 = choose_plan(recipe, plan.layout.size, plan.hardware, plan.spec)
-    if in_fp32.training_fits and _fits_one_device(plan.spec, plan.hardware, "fp32"):
+    if in_fp32.training_fits and loading.fits_one_device(in_fp32):
         log.info("Precision: fp32. %s.", evidence)
         return in_fp32
     log.warning("%s, but fp32 does not fit. For a better result, set precision=fp32 on larger or more GPUs", evidence)
     return None
-
-
-def _fits_one_device(spec: ModelSpec, hardware: Hardware, precision_name: str) -> bool:
-    parameters = spec.parameters
-    if spec.separate_teacher:
-        parameters += spec.separate_teacher.parameters
-    weight_bytes = parameters * hardware.dtype(precision_name).itemsize
-    return weight_bytes <= MAX_TEACHER_MEMORY_SHARE * hardware.gib * GIB
 
 
 def _synthetic_corpora(tokenizer: Any) -> tuple[str, ...]:

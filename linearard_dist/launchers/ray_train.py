@@ -249,7 +249,7 @@ def _check(request: Request, run: RunFolder, size: int, on_gpu: bool) -> None:
     from linearard_dist.planning.planner import make_plan
 
     hardware = Hardware("cuda" if on_gpu else "cpu", float("inf"), on_gpu)
-    make_plan(resolve_without_weights(request, run).recipe, size, hardware)
+    make_plan(resolve_without_weights(request, run, ranks=size).recipe, size, hardware)
 
 
 def _show_stop(stop: threading.Event, status: LaunchStatus) -> None:

@@ -6,6 +6,7 @@ stand-alone group over all ranks, built from the same store under another prefix
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -24,18 +25,25 @@ class RankInfo(NamedTuple):
     host: str
     pid: int
     device: str  # an id, which is the same for processes that share a device
+    visible_gpus: Sequence[str] = ()  # the id of each GPU that it can use, by its own CUDA index
+
+    def sees(self, other: "RankInfo") -> bool:
+        """Return whether this process can use the device of another."""
+        return other.device == self.device or other.device in self.visible_gpus
 
 
 def rendezvous(peers: Peers) -> tuple[list[RankInfo], Hardware]:
     """Wait for all processes. Returns where each one runs, and the hardware that every one of them has at least."""
     host = peers.launch.host
     device = peers.launch.device
+    visible_gpus = []
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        device_id = str(torch.cuda.get_device_properties(device).uuid)
+        visible_gpus = [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in range(torch.cuda.device_count())]
+        device_id = visible_gpus[device.index]
     else:
         device_id = f"cpu of {host}"
-    own = (RankInfo(host, os.getpid(), device_id), Hardware.of(device))
+    own = (RankInfo(host, os.getpid(), device_id, visible_gpus), Hardware.of(device))
     gathered = peers.all_gather("hello", own, "to start", min_timeout=START_SECONDS)
     processes = [(RankInfo(*info), Hardware(*hardware)) for info, hardware in gathered]
     return [info for info, _ in processes], common_hardware(processes)
@@ -46,12 +54,17 @@ def common_hardware(processes: list[tuple[RankInfo, Hardware]]) -> Hardware:
     ranks_per_device = Counter(info.device for info, _ in processes)
     ranks_per_host = Counter(info.host for info, _ in processes)
     _, first_hardware = processes[0]
+    one_per_device = {info.device: info for info, _ in processes}.values()
+    sees_node_devices = all(
+        info.sees(other) for info, _ in processes for other in one_per_device if other.host == info.host
+    )
     return Hardware(
         device_type=first_hardware.device_type,
         gib=min(hardware.gib / ranks_per_device[info.device] for info, hardware in processes),
         bf16=all(hardware.bf16 for _, hardware in processes),
         nodes=tuple(ranks_per_host.values()),
         host_gib=min(hardware.host_gib for _, hardware in processes),
+        sees_node_devices=sees_node_devices,
     )
 
 

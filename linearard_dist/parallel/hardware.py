@@ -17,6 +17,7 @@ class Hardware(NamedTuple):
     bf16: bool  # whether the device supports it
     nodes: tuple[int, ...] = ()  # the number of ranks on each node. Empty if one node has them all
     host_gib: float = math.inf  # one node's CPU memory
+    sees_node_devices: bool = True  # whether each rank can use the devices of the other ranks on its node
 
     def dtype(self, precision: str) -> torch.dtype:
         """Return the type of the weights on this device, for a recipe's `precision`."""

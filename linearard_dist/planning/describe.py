@@ -26,8 +26,8 @@ def format_bytes(count: float) -> str:
 
 
 def summary(plan: Plan) -> str:
-    """Return a few lines on the model, the lengths, the token budget and the layout."""
-    return _table(_summary_rows(plan))
+    """Return a few lines on the model, the lengths, the token budget, the layout and the evaluation."""
+    return _table([*_summary_rows(plan), ("Eval", _how_evaluated(plan))])
 
 
 def _summary_rows(plan: Plan) -> list[tuple[str, str]]:
@@ -89,6 +89,7 @@ def as_json(
         "teacher_gib": plan.teacher_bytes / GIB,
         "hours": training_seconds(plan) / 3600,
         "total_hours": sum(phase_seconds(plan, preparation).values()) / 3600,
+        "eval_replicas": plan.evaluation_replicas,
         "host_gib": plan.host_bytes / GIB,
         "disk_gib": plan.disk_bytes / GIB,
         "warnings": [*warnings(plan), *other_warnings],
@@ -117,16 +118,8 @@ def warnings(plan: Plan) -> list[str]:
         found.append(f"This recipe keeps {layout.size} GPUs only {plan.utilization:.0%} busy: {_idle_advice(plan)}.")
     if plan.crosses_nodes:
         found.append(f"A sequence group of {layout.sequence} spans nodes, so every layer waits for the network.")
-    if not plan.evaluation_fits:
-        found.append(
-            f"Evaluation needs {format_bytes(plan.evaluation_bytes)}, more than a node's ranks have, so the job "
-            "leaves it out. Use larger nodes, or set eval.enabled=false."
-        )
-    elif plan.evaluation_bytes > plan.budget:
-        found.append(
-            f"Evaluation needs {format_bytes(plan.evaluation_bytes)} on one rank, so the job leaves it out. "
-            "`linearard eval` spreads the model over a machine's GPUs."
-        )
+    if warning := _evaluation_warning(plan):
+        found.append(warning)
     if plan.host_bytes > plan.hardware.host_gib * GIB:
         found.append(
             f"Offloading or the export needs {format_bytes(plan.host_bytes)} of a node's memory, and it has less."
@@ -136,6 +129,38 @@ def warnings(plan: Plan) -> list[str]:
             f"The estimated peak is above the {format_bytes(plan.budget)} budget: use more GPUs, or {REMEDIES}."
         )
     return found
+
+
+def _evaluation_warning(plan: Plan) -> str | None:
+    if not plan.recipe.eval.enabled or plan.evaluation_ranks == 1:
+        return None
+    needs = f"Evaluation needs {format_bytes(plan.evaluation_bytes)}"
+    if not plan.evaluation_fits:
+        return (
+            f"{needs}, which a node's ranks cannot hold, so the job leaves it out. "
+            "Use larger nodes, or set eval.enabled=false."
+        )
+    if not plan.evaluation_replicas:
+        return (
+            f"{needs}, more than one rank has, and a rank does not see its node's other GPUs, so the job leaves it "
+            "out. Let every rank see them, or run `linearard eval`, which spreads the model over a machine's GPUs."
+        )
+    if plan.recipe.eval.every:
+        return f"{needs}, more than one rank has, so eval.every measures nothing during training."
+    return None
+
+
+def _how_evaluated(plan: Plan) -> str:
+    if not plan.recipe.eval.enabled:
+        return "switched off"
+    ranks = plan.evaluation_ranks
+    if not ranks or not plan.evaluation_replicas:
+        return "left out of the job"
+    needed = format_bytes(plan.evaluation_bytes_per_rank(ranks))
+    if ranks == 1:
+        return f"in the job, with the whole model on each rank, in at least {needed}"
+    copies = "1 copy" if plan.evaluation_replicas == 1 else f"{plan.evaluation_replicas} copies"
+    return f"in the job, by {copies} of the model. A copy needs {ranks} ranks of a node, and at least {needed} on each"
 
 
 def _table(rows: Sequence[Sequence[object]], headers: Sequence[str] = ()) -> str:
@@ -251,8 +276,7 @@ def _resource_table(plan: Plan) -> str:
     if plan.teacher_bytes:
         peaks += f", {format_bytes(plan.teacher_bytes)} a teacher"
     rows = [("GPU", f"estimated peak of {peaks}, of a budget of {format_bytes(plan.budget)}")]
-    if plan.evaluation_bytes:
-        rows.append(("Eval", f"estimated peak of at least {format_bytes(plan.evaluation_bytes)} on each rank"))
+    rows.append(("Eval", _how_evaluated(plan)))
     model = format_bytes(plan.spec.parameters * plan.memory.itemsize)
     rows.append(("Host", f"{format_bytes(plan.host_bytes)} a node"))
     rows.append(

@@ -36,8 +36,7 @@ def phase_seconds(plan: Plan, preparation: Preparation = NO_PREPARATION) -> dict
     phases["training steps"] = training_seconds(plan)
     written_bytes = _checkpoints(plan) * resources.checkpoint_bytes(plan.memory) + spec.parameters * itemsize
     phases["checkpoints and export"] = load_model + written_bytes / duration.WRITE_BYTES_PER_SECOND
-    if recipe.eval.enabled and plan.evaluation_fits:
-        copies = max(plan.layout.size // math.ceil(plan.evaluation_bytes / plan.budget), 1)
+    if copies := plan.evaluation_replicas:
         lengths = [spec.native_length, spec.target_length]  # of the original, and of the trained model
         if recipe.eval.untrained:
             lengths.append(spec.target_length)

@@ -115,10 +115,32 @@ class Plan:
 
     @property
     def evaluation_bytes(self) -> int:
-        """The least that evaluation needs on one rank, or 0 if it is switched off."""
+        """The least that evaluation needs if one rank holds the whole model, or 0 if it is switched off."""
         if not self.recipe.eval.enabled:
             return 0
-        return evaluation_bytes(self.spec, self.recipe.eval, self.hardware.device_type, self.dtype.itemsize)
+        return evaluation_bytes(self.recipe, self.spec, self.hardware.device_type, self.dtype.itemsize)
+
+    def evaluation_bytes_per_rank(self, ranks: int) -> float:
+        """Return the least that each of so many ranks needs, if they hold one copy of the model together."""
+        if self.hardware.device_type == "cpu":  # they have one memory
+            return self.evaluation_bytes / ranks
+        return evaluation_bytes(self.recipe, self.spec, self.hardware.device_type, self.dtype.itemsize, ranks)
+
+    @cached_property
+    def evaluation_ranks(self) -> int | None:
+        """The fewest ranks that hold one copy of the model for evaluation. None if a node has too few."""
+        counts = range(1, self.node_ranks + 1)
+        return next((ranks for ranks in counts if self.evaluation_bytes_per_rank(ranks) <= self.budget), None)
+
+    @property
+    def evaluation_replicas(self) -> int:
+        """How many copies of the model share the job's evaluation. It is 0 if the job does not evaluate."""
+        ranks = self.evaluation_ranks
+        if not self.recipe.eval.enabled or ranks is None:
+            return 0
+        if ranks > 1 and not self.hardware.sees_node_devices:
+            return 0
+        return sum(on_node // ranks for on_node in self.hardware.nodes or [self.layout.size])
 
     @property
     def training_fits(self) -> bool:
@@ -128,7 +150,7 @@ class Plan:
     @property
     def evaluation_fits(self) -> bool:
         """Whether evaluation fits inside the job, or else after it on all GPUs of a node."""
-        return self.evaluation_bytes <= self.budget * self.node_ranks
+        return not self.recipe.eval.enabled or self.evaluation_ranks is not None
 
     @property
     def fits(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from linearard_dist.evaluation.suite import Suite
 from linearard_dist.evaluation.threshold import WORST_MARGIN
 from linearard_dist.hashing import digest
 from linearard_dist.models import hub
+from linearard_dist.parallel.device_groups import DeviceGroup, device_group
+from linearard_dist.parallel.groups import RankInfo
 from linearard_dist.parallel.peers import Peers
-from linearard_dist.planning.evaluation_memory import evaluation_bytes
 from linearard_dist.planning.plan import Plan
 from linearard_dist.runs import checkpoints, reuse
 from linearard_dist.runs.folder import RunFolder
@@ -28,21 +30,19 @@ log = logging.getLogger(__name__)
 
 
 def suite_for(plan: Plan) -> Suite | None:
-    """Return the sizes of the job's evaluation, or None if it is turned off or does not fit a rank's memory."""
-    spec = plan.spec
-    settings = plan.recipe.eval
-    device_type = plan.hardware.device_type
-    if not settings.enabled or evaluation_bytes(spec, settings, device_type, plan.dtype.itemsize) > plan.budget:
+    """Return the sizes of the job's evaluation, or None if it is turned off or the ranks cannot hold the model."""
+    if not plan.evaluation_replicas:
         return None
-    return Suite.of(settings, spec.native_length, spec.target_length, device_type)
+    return Suite.of(plan.recipe.eval, plan.spec.native_length, plan.spec.target_length, plan.hardware.device_type)
 
 
 class _JobCommunicator:
     """Lets all ranks of the job share an evaluation."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, group: DeviceGroup) -> None:
         self.rank = peers.rank
-        self.size = peers.launch.size
+        self.replica = group.replica
+        self.replicas = group.replicas
         self._peers = peers
         self._calls = itertools.count()
 
@@ -54,9 +54,16 @@ class _JobCommunicator:
 
 
 class JobEvaluation:
-    """Every rank makes one, and calls `before` and `after`. Every student calls `during`."""
+    """Every rank makes one, and calls `before` and `after`. Every student calls `during`.
 
-    def __init__(self, plan: Plan, peers: Peers, run: RunFolder) -> None:
+    Args:
+        plan: says how many ranks one copy of the model needs.
+        peers: this rank's connection to the others.
+        run: the job's output.
+        infos: where each process of the job runs.
+    """
+
+    def __init__(self, plan: Plan, peers: Peers, run: RunFolder, infos: Sequence[RankInfo]) -> None:
         recipe = plan.recipe
         self._plan = plan
         self._peers = peers
@@ -70,8 +77,10 @@ class JobEvaluation:
         if suite := suite_for(plan):
             tokenizer = hub.load_tokenizer(recipe.model, recipe.trust_remote_code)
             self._data = load_eval_data(recipe.eval, suite, tokenizer, plan.spec.vocab_size, run)
-            machine = Machine(plan.hardware.device_type, peers.launch.device, plan.dtype, plan.budget)
-            self._evaluator = Evaluator(suite, self._data, recipe.eval.gates, machine, _JobCommunicator(peers))
+            assert plan.evaluation_ranks
+            group = device_group(infos, peers.launch.process, plan.evaluation_ranks)
+            machine = Machine.of_ranks(group.devices or [peers.launch.device], plan.dtype, plan.budget)
+            self._evaluator = Evaluator(suite, self._data, recipe.eval.gates, machine, _JobCommunicator(peers, group))
             if peers.rank == 0:
                 key = digest([reuse.model_key(recipe.model), suite.describe(), self._data.text_hash])
                 self._shared = SharedScores(run, key)
@@ -87,9 +96,12 @@ class JobEvaluation:
             self._shared.keep(evaluation)
 
     def during(self, step: int) -> dict[str, float]:
-        """Return the gates of the checkpoint at `step`, on few samples. Rank 0 measures, and the others wait."""
+        """Return the gates of the checkpoint at `step`, on few samples. Rank 0 measures, and the others wait.
+
+        There are none for a model that needs several ranks, since training holds their memory.
+        """
         metrics = {}
-        if self._evaluator and self._peers.rank == 0:
+        if self._evaluator and self._peers.rank == 0 and self._plan.evaluation_ranks == 1:
             metrics = self._quick(self._evaluator, step)
         return self._peers.broadcast(f"evaluation/step-{step}", metrics, "to evaluate a checkpoint")
 
@@ -98,7 +110,7 @@ class JobEvaluation:
         if not self._evaluator:
             if self._plan.recipe.eval.enabled and self._peers.rank == 0:
                 location = self._run.location
-                log.warning("Not evaluated: one rank has too little memory. Run `linearard eval %s`", location)
+                log.warning("Not evaluated: the ranks cannot hold the model. Run `linearard eval %s`", location)
             return
         self._run.local(self._run.model)
         self._peers.all_gather("fetched", None, "to fetch the model")

@@ -20,6 +20,7 @@ from linearard_dist.models.spec import read_spec
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Receiver, Sender
+from linearard_dist.parallel.device_groups import node_devices
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.parallel.heartbeat import Heartbeat
 from linearard_dist.parallel.launch import Launch
@@ -85,7 +86,7 @@ class _Worker:
         check_consistency(self._request, peers, infos)
         run_log = logs.RunLog()
         held.enter_context(logs.add_handler(run_log))  # only rank 0 opens it, and which rank this is may yet change
-        recipe = self._resolve(run, hardware)
+        recipe = self._resolve(run, hardware, infos)
         plan = choose_plan(recipe, len(infos), hardware, read_spec(recipe))
         ranks = groups.assign_ranks(peers, plan.layout, infos)
         choose_backend(recipe.attention, self._device, plan.dtype)  # refuses `flash` early if it cannot run
@@ -99,7 +100,7 @@ class _Worker:
         if launch_status:
             launch_status.end(None)
 
-        evaluation = JobEvaluation(plan, peers, run)
+        evaluation = JobEvaluation(plan, peers, run, infos)
         evaluation.before()
         guard = Guard(plan, start.step, run, peers, enabled=self._request.has_auto_stages)
         if start.step < recipe.steps:
@@ -127,15 +128,17 @@ class _Worker:
         self._failure.callbacks.append(launch_status.end)
         return launch_status
 
-    def _resolve(self, run: RunFolder, hardware: Hardware) -> Recipe:
+    def _resolve(self, run: RunFolder, hardware: Hardware, infos: list[groups.RankInfo]) -> Recipe:
         """Rank 0 resolves the request, and sends the recipe to the others."""
         if self._request.is_complete:
             return self._request.to_recipe()
         keys = None
         if self._is_lead:
             launch = self._peers.launch
+            devices = node_devices(infos, launch.process)
             with run.leased(launch.launcher_id):
-                keys = resolve(self._request, run, self._device, hardware, launch.size).model_dump(mode="json")
+                recipe = resolve(self._request, run, self._device, hardware, launch.size, devices)
+            keys = recipe.model_dump(mode="json")
         return load_recipe(self._peers.broadcast("recipe", keys, "to resolve the recipe"))
 
     def _open_run(

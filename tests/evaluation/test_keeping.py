@@ -16,8 +16,8 @@ from linearard_dist.evaluation.evaluator import Evaluator
 from linearard_dist.evaluation.models import EvaluatedModel, Machine
 from linearard_dist.evaluation.report import write_report
 from linearard_dist.models.spec import read_spec
+from linearard_dist.parallel.groups import RankInfo
 from linearard_dist.parallel.hardware import Hardware
-from linearard_dist.planning.evaluation_memory import evaluation_bytes
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.model_card import write_card
@@ -28,10 +28,11 @@ from tests.support import jobs, tiny
 RELEASE = jobs.ROOT / "tests/releases/format-1"
 ONE_RANK = types.SimpleNamespace(
     rank=0,
-    launch=types.SimpleNamespace(size=1, device=torch.device("cpu")),
+    launch=types.SimpleNamespace(process=0, device=torch.device("cpu")),
     broadcast=lambda _, value, __: value,
     all_gather=lambda _, value, __: [value],
 )
+ONE_INFO = [RankInfo("host", 0, "cpu")]
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def test_no_evaluation_is_lost_to_a_later_one_and_none_is_made_twice(released, m
     special = run.evaluation.read_bytes()
     assert len(measured) == 6
 
-    job = JobEvaluation(plan_of(run), ONE_RANK, run)
+    job = JobEvaluation(plan_of(run), ONE_RANK, run, ONE_INFO)
     job.before()
     assert run.evaluation.read_bytes() == special
     job.after()
@@ -135,7 +136,7 @@ def test_figures_follow_the_weights_and_the_text_and_never_the_name(released, me
 def test_a_damaged_evaluation_is_set_aside(released, content):
     run = released("qkv-cut")
     run.evaluation.write_text(content)
-    JobEvaluation(plan_of(run, "eval.untrained=false"), ONE_RANK, run).before()
+    JobEvaluation(plan_of(run, "eval.untrained=false"), ONE_RANK, run, ONE_INFO).before()
     found = results.read(run.evaluation)
     assert (kept(run), list(found["models"]), found["ready"]) == ([content.encode()], ["teacher"], None)
     assert {gate["passed"] for gate in found["gates"]} == {None}
@@ -163,7 +164,7 @@ def test_a_run_is_judged_again_once_its_questions_and_tasks_are_gone(assets, tmp
 def test_bad_questions_stop_a_job_before_it_trains(released):
     run = released("qkv-cut")
     with pytest.raises(InputError, match=r"eval\.qa: text\.jsonl, line 1"):
-        JobEvaluation(plan_of(run, "eval.qa=text.jsonl"), ONE_RANK, run)
+        JobEvaluation(plan_of(run, "eval.qa=text.jsonl"), ONE_RANK, run, ONE_INFO)
 
 
 def test_built_in_text_that_was_trained_on_is_left_out(released):
@@ -203,7 +204,7 @@ def test_a_run_that_kept_no_held_out_text_reads_it_again_or_says_that_it_cannot(
 def test_a_checkpoint_is_scored_as_its_export_is_and_training_does_not_notice(released, measured):
     run = released("lora")
     before, plan = jobs.snapshot(run.path), plan_of(run)
-    job = JobEvaluation(plan, ONE_RANK, run)
+    job = JobEvaluation(plan, ONE_RANK, run, ONE_INFO)
     state = torch.get_rng_state()
     figures = job.during(16)
     assert torch.equal(torch.get_rng_state(), state)
@@ -228,8 +229,7 @@ def test_a_checkpoint_is_scored_as_its_export_is_and_training_does_not_notice(re
 
 def test_a_job_leaves_out_an_evaluation_that_would_not_fit(released):
     run = released()
-    plan = plan_of(run, "eval.lengths=128k")
-    needed = evaluation_bytes(plan.spec, plan.recipe.eval, "cpu", 4)
+    needed = plan_of(run, "eval.lengths=128k").evaluation_bytes
     assert needed > 131072 * 2 * 2 * 8 * 4  # the cache alone
     fitting = [suite_for(plan_of(run, "eval.lengths=128k", f"memory.gib={x * needed / 2**30}")) for x in (0.99, 1.01)]
     assert [suite is not None for suite in fitting] == [False, True]

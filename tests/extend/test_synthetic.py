@@ -1,7 +1,6 @@
 """`extend` never stops over text of its own."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -40,11 +39,11 @@ def resolved(assets, folder, **keys):
     return resolve(request, RunFolder(folder), torch.device("cpu"), Hardware("cpu", 8, False, host_gib=8), 1)
 
 
-def test_a_teacher_that_fills_its_device_gets_the_same_corpora_and_stages(assets, tmp_path, monkeypatch, caplog):
+def test_a_teacher_that_fills_its_device_gets_the_same_corpora_and_stages(assets, tmp_path, caplog):
     auto = {"tokens": "2k", "calibrate": False}
     roomy = resolved(assets, tmp_path / "roomy", auto=auto)
-    monkeypatch.setattr(sys.modules[resolve.__module__], "_fits_one_device", lambda *_: False)
-    tight = resolved(assets, tmp_path / "tight", auto=auto)
+    assert "does not fit one device" not in caplog.text
+    tight = resolved(assets, tmp_path / "tight", auto=auto, memory={"gib": 1e-4})
     assert "does not fit one device" in caplog.text
     assert (list(tight.data.corpora), tight.stages) == (list(roomy.data.corpora), roomy.stages)
     assert Path(tight.data.corpora["auto-text"].source[0]).read_text()

@@ -18,7 +18,7 @@ from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs import reuse, token_cache
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.training.job_evaluation import JobEvaluation
-from tests.evaluation.test_keeping import ONE_RANK
+from tests.evaluation.test_keeping import ONE_INFO, ONE_RANK
 from tests.support import jobs, tiny
 
 CPU = Hardware("cpu", 8, False)
@@ -105,7 +105,7 @@ def test_scores_are_measured_once_and_each_run_keeps_its_own_copy(assets, tmp_pa
         token_cache.prepare(run, recipe, tiny.tokenizer(), 301, 500).save(run)
         run.record_start(recipe, "data", "model", "float32")
         loaded.clear()
-        JobEvaluation(make_plan(recipe, 1, CPU), ONE_RANK, run).before()
+        JobEvaluation(make_plan(recipe, 1, CPU), ONE_RANK, run, ONE_INFO).before()
         return ["teacher" if model.window else "untrained" for model in loaded]
 
     assert start("first") == ["teacher", "untrained"]
