@@ -12,7 +12,7 @@ from linearard_dist import logs
 from linearard_dist.config.evaluation import Eval
 from linearard_dist.errors import InputError
 from linearard_dist.extend.describe import describe_choices, unused_keys
-from linearard_dist.extend.request import Request
+from linearard_dist.extend.request import Auto, Request
 from linearard_dist.runs import migrate
 from linearard_dist.runs.bucket import editing, open_run
 from linearard_dist.storage import Bucket, is_bucket
@@ -62,6 +62,8 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
             f"The recipe's `parallel` makes {size} ranks on {gpus} GPUs. Set parallel={{}} to leave it open."
         )
     preparation = expected_preparation(request, dry_run, job)
+    if preparation.generates and not preparation.calibrates and (request.auto or Auto()).calibrate:
+        warnings.append("The teacher does not fit one GPU, so it is not calibrated: the recipe has its defaults.")
 
     if gpus:
         log.info("Proposed for %d GPUs of %g GiB, %d to a node:\n", gpus, gpu_gib, min(gpus_per_node, gpus))
@@ -69,8 +71,10 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     if not request.is_complete:
         log.info("\n%s", describe_choices(request, recipe))
     if dry_run.estimates:
-        measured = ", ".join([*dry_run.pending, "the calibration, which may change the choices above"])
-        log.info("These need the weights, and follow at the start: %s.", measured)
+        pending = list(dry_run.pending)
+        if preparation.calibrates:
+            pending.append("the calibration, which may change the choices above")
+        log.info("These need the weights, and follow at the start: %s.", ", ".join(pending))
     return describe.as_json(job, preparation, warnings)
 
 
