@@ -40,7 +40,7 @@ def ratio(
 ) -> Estimate:
     """The ratio of two sums over paired samples, by the delta method. The denominators must not add up to 0.
 
-    The interval is symmetric on a log scale. Otherwise a large ratio to a small sum could never be told from 0.
+    Above 1, the interval is symmetric on a log scale. Otherwise a large ratio to a small sum could not be told from 0.
 
     Args:
         numerators: one value for each sample.
@@ -60,7 +60,7 @@ def ratio(
     extra_error = unseen_difference / float(bottom.sum())
 
     def from_error(error: float) -> float:
-        return scale * (value * exp(error / value) if value > 0 else max(value + error, 0))
+        return scale * (value * exp(error / value) if value > 1 else max(value + error, 0))
 
     return _estimate(0, residuals, len(numerators), from_error, extra_error)
 

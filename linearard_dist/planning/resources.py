@@ -1,5 +1,7 @@
 """Estimates the bytes that a job needs outside its training steps: for loading, in host memory, and on disk."""
 
+import math
+
 from linearard_dist.config.schema import Recipe
 from linearard_dist.planning.memory import MemoryModel, trainable_parameters
 from linearard_dist.planning.zero_config import offload_device
@@ -7,6 +9,7 @@ from linearard_dist.planning.zero_config import offload_device
 CHECKPOINT_BYTES = 12  # per trained parameter: its weight and Adam's two moments
 TOKEN_BYTES = 5  # its id and its flags
 FILE_BYTES = 1 << 29  # of a checkpoint, that a student gathers before it writes
+MAX_BUFFERS = 8  # of one such file each, that a student keeps in host memory
 
 
 def loading_bytes(memory: MemoryModel) -> float:
@@ -31,6 +34,11 @@ def checkpoint_bytes(memory: MemoryModel) -> int:
     return CHECKPOINT_BYTES * trainable_parameters(memory.spec, memory.tune)
 
 
+def checkpoint_buffers(size: int, students: int) -> int:
+    """Return how many files of a checkpoint of `size` bytes each student holds at once. Files are not quite full."""
+    return min(math.ceil(size / students / FILE_BYTES) + 1, MAX_BUFFERS)
+
+
 def host_bytes(
     memory: MemoryModel, *, ranks: int, layer_inputs: int, tokens: int, evaluates_during_training: bool
 ) -> float:
@@ -52,7 +60,8 @@ def host_bytes(
         offloaded += 20 * trainable_parameters(memory.spec, memory.tune)  # with two buffers of gradients
     if offload_device(memory.zero, "param"):
         offloaded += model + memory.separate_teacher_parameters * memory.itemsize
-    writing = 3 * min(checkpoint_bytes(memory), students * FILE_BYTES)
+    size = checkpoint_bytes(memory)
+    writing = students * checkpoint_buffers(size, students) * min(size, FILE_BYTES)
     training = (offloaded + writing) * min(ranks / students, 1)
     always = TOKEN_BYTES * tokens + layer_inputs * min(ranks, students)
     if evaluates_during_training:

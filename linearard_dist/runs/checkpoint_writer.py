@@ -24,13 +24,11 @@ from torch import Tensor
 from linearard_dist import progress
 from linearard_dist.errors import JobError
 from linearard_dist.parallel.peers import Peers
-from linearard_dist.planning.resources import FILE_BYTES
+from linearard_dist.planning.resources import FILE_BYTES, checkpoint_buffers
 from linearard_dist.runs import atomic, checkpoints
 from linearard_dist.runs.checkpoints import AddTensor
 from linearard_dist.runs.folder import RunFolder
 
-MIN_BUFFERS = 3  # for each student. The plan's estimate of host memory counts these
-MAX_BUFFERS = 8
 ITEM_BYTES = 4  # every tensor is fp32
 
 Fail = Callable[[BaseException], object]  # ends the job with this error, from any thread
@@ -67,7 +65,6 @@ class CheckpointWriter:
         peers: the job's ranks, of which the first `students` make a writer, and make the same calls to it.
         students: how many ranks write.
         size: about how many bytes a checkpoint has.
-        spare_bytes: the host memory that this student may use beyond `MIN_BUFFERS`.
         on_saved: called in the background once a checkpoint is whole, and before `wait` returns.
         fail: called in the background if writing fails.
     """
@@ -79,7 +76,6 @@ class CheckpointWriter:
         *,
         students: int,
         size: int,
-        spare_bytes: float,
         on_saved: Callable[[], None],
         fail: Fail,
     ) -> None:
@@ -91,9 +87,7 @@ class CheckpointWriter:
         self._fail = fail
         self._file_values = math.ceil(min(size, FILE_BYTES) / ITEM_BYTES)
         self._free_buffers: SimpleQueue[np.ndarray] = SimpleQueue()
-        wanted = math.ceil(size / students / FILE_BYTES) + 1  # files are not quite full
-        allowed = MIN_BUFFERS + int(max(spare_bytes, 0) // FILE_BYTES)
-        self._thread = self._start(lambda: self._allocate(min(wanted, allowed, MAX_BUFFERS)))
+        self._thread = self._start(lambda: self._allocate(checkpoint_buffers(size, students)))
 
     def save(self, step: int, steps_in_stage: int, gather_state: Callable[[AddTensor], None]) -> None:
         """Wait for the checkpoint before, copy the state, and begin to write it.

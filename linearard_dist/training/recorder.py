@@ -8,7 +8,6 @@ import torch
 
 from linearard_dist import progress
 from linearard_dist.errors import JobError, RankLostError
-from linearard_dist.parallel.hardware import GIB
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.resources import checkpoint_bytes
@@ -23,7 +22,6 @@ from linearard_dist.runs.metrics import MetricsLog
 from linearard_dist.runs.status_file import StatusWriter
 
 SPEED_EMA_DECAY = 0.7  # of the average speed from which the remaining time is estimated
-SPARE_MEMORY_SHARE = 0.25  # of the host memory that the plan leaves free, for the copy of a checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +32,11 @@ class Recorder:
     def __init__(self, run: RunFolder, plan: Plan, peers: Peers, fail: Fail) -> None:
         self._run = run
         self._recipe = plan.recipe
-        spare_bytes = plan.hardware.host_gib * GIB - plan.host_bytes
         self._writer = CheckpointWriter(
             run,
             peers,
             students=plan.layout.students,
             size=checkpoint_bytes(plan.memory),
-            spare_bytes=SPARE_MEMORY_SHARE * spare_bytes / plan.node_ranks,
             on_saved=self._prune,
             fail=fail,
         )

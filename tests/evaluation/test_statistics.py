@@ -23,6 +23,10 @@ def test_a_paired_ratio_is_as_certain_as_its_differences_and_counts_a_group_once
     )
 
 
+def test_a_single_right_answer_is_clearly_worse_than_many():
+    assert statistics.ratio([0] * 79 + [100], [100] * 12 + [0] * 68, unseen_difference=100).high < 0.8
+
+
 def test_many_right_answers_clearly_beat_a_single_one():
     estimate = statistics.ratio([100] * 80 + [0] * 176, [0] * 255 + [100], unseen_difference=100)
     assert 1 < estimate.low < estimate.value == 80

@@ -38,9 +38,12 @@ def test_the_search_finds_from_either_side_where_two_fifths_of_the_gain_are_lost
     assert len(set(tried)) == len(tried) <= MAX_TRIALS
 
 
-@pytest.mark.parametrize("kl_of", [lambda rate: 1 + rate, lambda _: math.nan])
-def test_the_lowest_rate_is_taken_if_none_gains(kl_of):
-    assert choose_learning_rate(kl_of, 64, 1)[0] == 1
+def test_a_model_with_nothing_to_gain_gets_the_highest_rate_that_does_little_harm():
+    assert choose_learning_rate(lambda rate: 0.004 + 0.01 * rate**2, 1, 0.004)[0] == pytest.approx(0.3, abs=0.03)
+
+
+def test_the_lowest_rate_is_taken_if_all_diverge():
+    assert choose_learning_rate(lambda _: math.nan, 64, 1)[0] == 1
 
 
 class Damaged:

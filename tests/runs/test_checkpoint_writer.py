@@ -15,8 +15,9 @@ import torch
 from linearard_dist import progress
 from linearard_dist.errors import JobError
 from linearard_dist.parallel.peers import Peers
+from linearard_dist.planning import resources
 from linearard_dist.runs import checkpoint_writer, checkpoints
-from linearard_dist.runs.checkpoint_writer import MIN_BUFFERS, CheckpointWriter
+from linearard_dist.runs.checkpoint_writer import CheckpointWriter
 from linearard_dist.runs.folder import RunFolder
 from tests.support import jobs
 
@@ -41,6 +42,7 @@ class HeldRun(RunFolder):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "FILE_BYTES", 4 * FILE_VALUES)
+    monkeypatch.setattr(resources, "FILE_BYTES", 4 * FILE_VALUES)
     return HeldRun(tmp_path)
 
 
@@ -48,10 +50,10 @@ def weights_of(*shapes):
     return {f"w{index}": torch.randn(shape) for index, shape in enumerate(shapes)}
 
 
-def writers_for(run, weights, students=1, spare_bytes=0, fail=print):
+def writers_for(run, weights, students=1, fail=print):
     launch = {"size": students, "store": torch.distributed.HashStore()}
     size = sum(weight.nbytes for weight in weights.values())
-    settings = {"students": students, "size": size, "spare_bytes": spare_bytes, "on_saved": lambda: None, "fail": fail}
+    settings = {"students": students, "size": size, "on_saved": lambda: None, "fail": fail}
     peers = [Peers(types.SimpleNamespace(process=rank, **launch), 60) for rank in range(students)]
     return [CheckpointWriter(run, own, **settings) for own in peers]
 
@@ -98,13 +100,13 @@ def test_the_next_checkpoint_is_copied_only_when_the_one_before_is_whole(run):
     assert seen == [run.checkpoint(1)]
 
 
-@pytest.mark.parametrize(("spare_bytes", "buffers"), [(0, MIN_BUFFERS), (2**40, checkpoint_writer.MAX_BUFFERS)])
-def test_a_large_state_takes_the_memory_of_a_few_files(run, spare_bytes, buffers):
+def test_a_large_state_takes_the_memory_of_a_few_files(run):
+    buffers = resources.MAX_BUFFERS
     weights = weights_of(*[(FILE_VALUES,)] * 20)
     run.released.set()
     tracemalloc.start()
     try:
-        (writer,) = writers_for(run, weights, spare_bytes=spare_bytes)
+        (writer,) = writers_for(run, weights)
         save(writer, 1, weights)
         writer.close()
         left, peak = tracemalloc.get_traced_memory()

@@ -9,6 +9,7 @@ MAX_TRIALS = 7
 # A run has larger batches, more steps and a decay, and retrieval is learned more slowly than the KL falls. All of that
 # favours a rate above the trials' best: the highest one that still has this share of the best one's gain.
 KEPT_GAIN = 0.6
+TOLERANCE = 1.25  # a KL within this factor of the lowest is good enough, also where there is no gain to keep
 
 
 def choose_learning_rate(trial: Callable[[float], float], guess: float, untrained_kl: float) -> tuple[float, str]:
@@ -29,7 +30,7 @@ def choose_learning_rate(trial: Callable[[float], float], guess: float, untraine
 
     def highest_kl() -> float:
         lowest = kl_at[best_rate()]
-        return max(untrained_kl - KEPT_GAIN * (untrained_kl - lowest), lowest)
+        return max(untrained_kl - KEPT_GAIN * (untrained_kl - lowest), TOLERANCE * lowest)
 
     rate = guess
     while len(kl_at) < MAX_TRIALS:
