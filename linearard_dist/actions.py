@@ -151,9 +151,7 @@ def _open_target(arguments: TargetArguments) -> Iterator["Target"]:
         if not run.manifest.exists() and not is_bucket(model):
             yield model_target(model, teacher, folder, trust_remote_code)
         else:
-            if teacher:
-                raise InputError("--teacher: a run is compared with its own original: leave the option out")
-            target = run_target(run, folder or run)
+            target = run_target(run, folder or run, teacher)
             check_result(run)
             if folder is None:
                 migrate.write_missing_files(run.path)

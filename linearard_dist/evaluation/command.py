@@ -20,6 +20,7 @@ from linearard_dist.evaluation.suite import Suite
 from linearard_dist.models import hub, rope
 from linearard_dist.models.spec import read_student_spec
 from linearard_dist.runs import eval_files, token_cache
+from linearard_dist.runs.base_model import check_teacher
 from linearard_dist.runs.folder import RunFolder
 
 
@@ -43,9 +44,21 @@ class Target:
         return self.run.read_recipe().precision if self.run else "auto"
 
 
-def run_target(run: RunFolder, output: RunFolder) -> Target:
-    """Return the target for a run's result, beside its teacher and its untrained student."""
+def run_target(run: RunFolder, output: RunFolder, teacher: str | None = None) -> Target:
+    """Return the target for a run's result, beside its original and its untrained student.
+
+    `teacher` says where the original of a repair is now, if it has moved.
+    """
     recipe = run.read_recipe()
+    if teacher and not recipe.is_repair:
+        raise InputError("--teacher: a run is compared with its own original: leave the option out")
+    if teacher:
+        recipe = recipe.model_copy(update={"teacher": teacher})
+    if recipe.is_repair:
+        try:
+            check_teacher(run, recipe)
+        except InputError as error:
+            raise InputError(f"{error}. If the original has moved, name it with --teacher") from None
     if not run.model.exists():
         raise InputError(f"{run.location} has no model yet: finish the run, or evaluate what `linearard export` writes")
     spec = read_student_spec(recipe)
@@ -59,7 +72,9 @@ def model_target(model: str, teacher: str | None, output: RunFolder | None, trus
     native = min(rope.native_length(config), length)
     models = {}
     if teacher:
-        native = min(rope.trained_length(hub.read_config(teacher, trust_remote_code).get_text_config()), length)
+        original = hub.read_config(teacher, trust_remote_code).get_text_config()
+        length = rope.length_beside(config, original)
+        native = min(rope.trained_length(original), length)
         models["teacher"] = EvaluatedModel(teacher, None, native, trust_remote_code)
     models["model"] = EvaluatedModel(model, None, None, trust_remote_code)
     path = Path(model).resolve()

@@ -58,11 +58,12 @@ def _repair_keys(request: Request, base: Any) -> RopeRequest:
     with errors_under("teacher"):
         original = hub.read_config(request.teacher, request.trust_remote_code)
         check_config(request.teacher, original)
-    stated = rope.stated_length(base)
-    if rope.parameters_of(base) == rope.parameters_of(original):  # not scaled, so it overstates what the original does
-        stated = min(stated, rope.trained_length(base))
-    elif base.max_position_embeddings == original.max_position_embeddings:  # only a scaling was added to the config
-        stated = max(stated, rope.max_native_length(base))
+    if (base.num_hidden_layers, base.hidden_size) != (original.num_hidden_layers, original.hidden_size):
+        raise InputError(
+            f"teacher: {request.teacher} has another depth or width than the model, so it is not its original. To "
+            "learn from it, give the length to reach: --to, or rope.target_length"
+        )
+    stated = rope.length_beside(base, original)
     native = request.rope.native_length or min(rope.teaching_length(original), stated)
     if native > stated:
         raise InputError(f"rope.native_length: {native:,} is more than the {stated:,} that the model states")

@@ -80,6 +80,18 @@ def stated_length(config: Any) -> int:
     return min(length, config.max_position_embeddings) if states_target else length
 
 
+def length_beside(config: Any, original: Any) -> int:
+    """Return the length that a model is meant for, given the config of the original that it was made from."""
+    own, inherited = (parameters_of(each) | {"type": None} for each in (config, original))  # `rope_type` repeats that
+    stated = stated_length(config)
+    if own == inherited:  # not scaled, so it overstates what the original does
+        return min(stated, trained_length(config))
+    if config.max_position_embeddings == original.max_position_embeddings:  # only a scaling was added to the config
+        inherited_factor = max_native_length(original) / native_length(original)
+        return max(stated, round(max_native_length(config) / inherited_factor))
+    return stated
+
+
 def teaching_length(config: Any) -> int:
     """Return the longest input on which a separate teacher is trusted at its true positions."""
     return min(trained_length(config), stated_length(config))

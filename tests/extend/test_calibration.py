@@ -55,7 +55,7 @@ class Damaged:
     def use_scaling(self, scaling):
         self.factor = scaling.factor
 
-    def mean_logit_kl(self, _):
+    def scaling_kl(self, _):
         return self.kl_per_factor * self.factor
 
     def answer_loss(self, _):

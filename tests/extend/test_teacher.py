@@ -12,6 +12,7 @@ import transformers
 import linearard_dist as ld
 from linearard_dist import actions
 from linearard_dist.errors import InputError
+from linearard_dist.evaluation.command import model_target
 from linearard_dist.evaluation.models import models_of_run
 from linearard_dist.extend import resolve
 from linearard_dist.extend.calibration.probe import Probe
@@ -88,6 +89,27 @@ def test_a_repair_keeps_the_config_and_takes_its_length(tmp_path, keys, target):
     assert (spec.native_length, spec.target_length, spec.temperature) == (4096, target, 1)
     assert [stage.seq_len for stage in recipe.stages] == [2048, target]
     assert "relation" in terms(recipe.stages[1])
+    assert model_target(str(model), recipe.teacher, None, False).target_length == target
+
+
+@pytest.mark.parametrize(("factor", "target"), [(8.0, 8192), (4.0, 4096)])
+def test_a_repair_counts_only_the_factor_that_was_added_to_a_scaled_original(tmp_path, factor, target):
+    model = config_alone(tmp_path / "scaled", rope_scaling={"rope_type": "linear", "factor": factor})
+    original = config_alone(tmp_path / "original", rope_scaling={"type": "linear", "factor": 4.0})
+    assert resolved(tmp_path, model, original).rope.target_length == target
+
+
+def test_a_larger_teacher_without_a_length_is_not_taken_for_the_original(assets, tmp_path):
+    with pytest.raises(InputError, match=r"not its original\. To learn from it, give the length"):
+        resolved(tmp_path, assets.model(), teachers.larger(assets))
+
+
+@pytest.mark.parametrize(("window", "long_terms"), [(None, {"logit", "lm"}), (4096, {"lm"})])
+def test_a_teacher_whose_window_hides_far_text_does_not_teach_it(tmp_path, window, long_terms):
+    keys = {"model_type": "mistral", "num_hidden_layers": 3, "max_position_embeddings": 16384, "sliding_window": window}
+    teacher = config_alone(tmp_path / "teacher", **keys)
+    recipe = resolved(tmp_path, config_alone(tmp_path / "model"), teacher, "rope.target_length=16k")
+    assert terms(recipe.stages[1]) == long_terms
 
 
 @pytest.mark.parametrize(
@@ -181,7 +203,7 @@ def test_the_plan_counts_the_teachers_weights_and_work(tmp_path):
     assert (chosen.fits, chosen.layout.teachers, chosen.memory.resident) == (True, 0, False)
 
 
-def test_calibration_measures_against_the_teacher(assets, tmp_path):
+def test_calibration_measures_training_against_the_teacher_and_the_scaling_against_the_model(assets, tmp_path):
     recipe = resolved(tmp_path, assets.model(), teachers.larger(assets), "rope={target_length: 128, temperature: 1}")
     plan = make_plan(recipe, 1, CPU)
     load = transformers.AutoModelForCausalLM.from_pretrained
@@ -189,6 +211,8 @@ def test_calibration_measures_against_the_teacher(assets, tmp_path):
     expected = teachers.plain_kl(load(recipe.model, config=plan.spec.student_config), load(recipe.teacher), window)
     probe = Probe(load(recipe.model), plan, load(recipe.teacher))
     assert probe.mean_logit_kl([window[0].numpy()]) == pytest.approx(expected, rel=1e-5)
+    expected = teachers.plain_kl(load(recipe.model, config=plan.spec.student_config), load(recipe.model), window)
+    assert probe.scaling_kl(window[0].numpy()) == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_teacher_writes_the_synthetic_text(assets, tmp_path, caplog):

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 import linearard_dist as ld
+from linearard_dist.errors import InputError
+from linearard_dist.evaluation.command import run_target
 from linearard_dist.models.fingerprint import fingerprint, weights_hash
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.hardware import Hardware
@@ -116,7 +118,7 @@ def test_a_run_resumes_only_with_its_teacher_and_exports_without_it(assets, tmp_
 
 
 def test_a_scaled_model_is_repaired_from_its_original(assets, tmp_path):
-    original = assets.model("roomy")
+    original = shutil.copytree(assets.model("roomy"), tmp_path / "original")
     scaled = teachers.scaled_and_trained(original, tmp_path / "scaled")
     small = "eval={short_windows: 2, chats: 0, needles: 0, lookups: 0, tail_windows: 2}"
     run = ld.extend(scaled, small, teacher=original, data=[assets.text], tokens="7k", output=tmp_path / "run")
@@ -136,3 +138,10 @@ def test_a_scaled_model_is_repaired_from_its_original(assets, tmp_path):
     tokens = torch.tensor([tiny.tokenizer()(" ".join(tiny.documents(2)))["input_ids"][:128]])
     teacher, untrained, trained = map(transformers.AutoModelForCausalLM.from_pretrained, (original, scaled, run.model))
     assert teachers.plain_kl(trained, teacher, tokens) < teachers.plain_kl(untrained, teacher, tokens)
+
+    folder = RunFolder(run.path)
+    moved = str(original.rename(tmp_path / "moved"))
+    assert run_target(folder, folder, moved).models["teacher"].source == moved
+    for wrong in (None, str(scaled)):
+        with pytest.raises(InputError, match="name it with --teacher"):
+            run_target(folder, folder, wrong)

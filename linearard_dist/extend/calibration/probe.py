@@ -23,6 +23,7 @@ from linearard_dist.models.spec import ModelSpec
 from linearard_dist.models.teacher import patch_teacher
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.ops.kl import relation_kl
+from linearard_dist.ops.vocabulary import vocabulary_loss
 from linearard_dist.parallel.shard import Shard, Tap
 from linearard_dist.planning.plan import Plan
 
@@ -67,6 +68,8 @@ class Probe:
         self._head = Head(model.get_output_embeddings().weight, teacher.get_output_embeddings().weight, spec)
         self._weights = list(tuning.trainable(model).values())
         self._positions = PositionMaker(spec, self._device)
+        unscaled = dataclasses.replace(spec, student_config=spec.teacher_config, temperature=1)
+        self._unscaled_positions = PositionMaker(unscaled, self._device)
 
     def use_scaling(self, scaling: Rope) -> None:
         """Give the student this scaling from now on."""
@@ -94,6 +97,19 @@ class Probe:
     @torch.no_grad()
     def mean_logit_kl(self, windows: Collection[np.ndarray]) -> float:
         return sum(self.logit_kl(window).item() for window in windows) / len(windows)
+
+    @torch.no_grad()
+    def scaling_kl(self, window: np.ndarray) -> float:
+        """What the scaling alone costs: the student's KL from itself unscaled, whichever model the teacher is."""
+        unscaled, scaled = (
+            self._run_student(window, positions.student(len(window)), [self._last_hidden])[self._last_hidden][0]
+            for positions in (self._unscaled_positions, self._positions)
+        )
+        head = self._head.weight
+        _, _, kl = vocabulary_loss(
+            scaled, head, labels=None, teacher=(unscaled, head), lm=0, logit=1, transform=self._spec.logit_transform
+        )
+        return kl.item() / len(window)
 
     def relation_kl(self, window: np.ndarray, kind: str) -> Tensor:
         """The loss of one self-relation of the final layer on a window. `kind` is "q", "k" or "v"."""

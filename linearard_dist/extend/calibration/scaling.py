@@ -29,7 +29,7 @@ MIN_GAIN = 0.02  # in nats. A smaller lead over the default may be the luck of t
 class Losses(NamedTuple):
     """Of the untrained student under one scaling, in nats per token."""
 
-    short_kl: float  # from the teacher, at plain positions
+    short_kl: float  # from the unscaled model, at plain positions
     tail: float  # at the end of a long text
     far_facts: float  # on the values that drills ask for, across skipped positions
 
@@ -59,7 +59,7 @@ def choose_scaling(
                 return losses
         probe.use_scaling(scaling)
         losses = Losses(
-            short_kl=probe.mean_logit_kl(text.windows[:SHORT_WINDOWS]),
+            short_kl=statistics.fmean(map(probe.scaling_kl, text.windows[:SHORT_WINDOWS])),
             tail=probe.answer_loss(long_text),
             far_facts=statistics.fmean(map(probe.answer_loss, drills)),
         )
