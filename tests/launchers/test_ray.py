@@ -30,6 +30,16 @@ def cluster(s3):
         cluster.close()
 
 
+def test_the_test_cluster_gives_ray_and_aws_no_reason_to_ask_for_cloud_metadata(cluster, monkeypatch):
+    from botocore.utils import IMDSFetcher
+    from ray._common.usage import usage_lib
+
+    monkeypatch.setattr(usage_lib, "get_cloud_from_metadata_requests", lambda: "asked")  # and sends nothing
+    description = f"{cluster.environment['HOME']}/ray_bootstrap_config.yaml"
+    assert usage_lib.get_cluster_config_to_report(description).cloud_provider == "local"
+    assert IMDSFetcher(env=cluster.environment)._disabled
+
+
 def test_a_gpu_with_no_cpu_beside_it_is_not_counted():
     from linearard_dist.launchers.ray_train import worker_capacity
 
