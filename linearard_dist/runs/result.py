@@ -5,7 +5,7 @@ import logging
 from linearard_dist.config.schema import Recipe
 from linearard_dist.errors import InputError
 from linearard_dist.runs import atomic, checkpoints
-from linearard_dist.runs.base_model import check_base, check_teacher
+from linearard_dist.runs.base_model import check_base
 from linearard_dist.runs.export import default_dtype, export_model
 from linearard_dist.runs.folder import RunFolder
 
@@ -22,11 +22,9 @@ def write_result(run: RunFolder, recipe: Recipe) -> None:
 
 
 def check_result(run: RunFolder) -> None:
-    """Raise InputError if the run's original or the weights in `model/` are no longer what the run made."""
+    """Raise InputError if the run's base or the weights in `model/` are no longer what the run made."""
     recipe = run.read_recipe()
     check_base(run, recipe.model)
-    if recipe.is_repair:  # only then do the gates compare with the teacher
-        check_teacher(run, recipe)
     if problem := result_problem(run, recipe, only_weights=True):
         raise InputError(
             f"{run.address(run.model)} is not the run's result: {problem}. "

@@ -142,6 +142,7 @@ def test_a_scaled_model_is_repaired_from_its_original(assets, tmp_path):
     folder = RunFolder(run.path)
     moved = str(original.rename(tmp_path / "moved"))
     assert run_target(folder, folder, moved).models["teacher"].source == moved
+    assert ld.evaluate(run.path, teacher=moved)["models"]["teacher"]["weights"] == weights_hash(moved)
     for wrong in (None, str(scaled)):
         with pytest.raises(InputError, match="name it with --teacher"):
             run_target(folder, folder, wrong)
