@@ -154,7 +154,7 @@ def plan(
 
     Returns:
         `fits`, `teachers`, `students`, `sequence`, `student_gib`, `teacher_gib`, `hours`, `total_hours`,
-        `host_gib`, `disk_gib` and `warnings`.
+        `eval_replicas`, `host_gib`, `disk_gib` and `warnings`.
     """
     if not (gpus is None or gpus >= 1) or gpus_per_node < 1 or not 1 <= gpu_gib < 1e6:
         raise InputError(
