@@ -1,5 +1,6 @@
 """Adds up the time of a whole job on H100s, from the command to the report. `duration.py` has the rates."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -48,15 +49,18 @@ def training_seconds(plan: Plan) -> float:
     """Return the time of the training steps. Unlike `Plan.seconds`, it counts what slows a small model down."""
     total = 0.0
     for stage, batch_plans in zip(plan.recipe.stages, plan.stages, strict=True):
-        total += stage.steps * sum(_batch_seconds(plan, batch_plan) for batch_plan in batch_plans)
+        starts = [place for place, batch_plan in enumerate(batch_plans) if not batch_plan.joins_previous]
+        for start, stop in itertools.pairwise([*starts, len(batch_plans)]):
+            total += stage.steps * _batch_seconds(plan, batch_plans[start:stop])
     return total
 
 
-def _batch_seconds(plan: Plan, batch_plan: BatchPlan) -> float:
-    """The time of the GPUs or of the host, whichever is slower."""
-    compute = duration.step_seconds([batch_plan.flops], plan.layout, plan.spec.heads, plan.crosses_nodes)
-    per_replica = math.ceil(batch_plan.batch_spec.batch / plan.layout.replicas)
-    micro_batches = math.ceil(per_replica / batch_plan.micro_batch)
+def _batch_seconds(plan: Plan, batch_plans: list[BatchPlan]) -> float:
+    """For one batch, or several that share a pass: the time of the GPUs or of the host, whichever is slower."""
+    flops = [batch_plan.flops for batch_plan in batch_plans]
+    compute = duration.step_seconds(flops, plan.layout, plan.spec.heads, plan.crosses_nodes)
+    per_replica = math.ceil(batch_plans[0].batch_spec.batch / plan.layout.replicas)
+    micro_batches = math.ceil(per_replica / batch_plans[0].micro_batch)
     return max(compute * duration.slowdown(plan.spec), duration.host_seconds(plan.spec, micro_batches))
 
 

@@ -33,6 +33,7 @@ class BatchPlan:
     teacher_bytes: float  # the same on a teacher rank; 0 if none works on this batch
     message_bytes: int  # the teacher's targets for one sequence
     flops: duration.BatchFlops
+    joins_previous: bool = False  # whether it runs in one pass with the batch before it
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from linearard_dist.parallel.layout import candidate_layouts
 from linearard_dist.planning import duration
 from linearard_dist.planning.memory import MemoryModel, trainable_parameters
 from linearard_dist.planning.plan import BatchPlan, Plan
+from linearard_dist.planning.shared_passes import share_passes
 from linearard_dist.planning.zero_config import for_layout, offload_device, read_zero_config
 
 USABLE_SHARE = 0.85  # of a device; the rest is for the CUDA context, NCCL and fragmentation
@@ -116,6 +117,7 @@ def _candidate_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelS
         batch_plans = [
             [_plan_batch(batch, memory, budget, options, recipe.parallel.queue) for batch in stage] for stage in stages
         ]
+        batch_plans = [share_passes(stage, memory, budget, MICRO_BATCH_TOKENS) for stage in batch_plans]
         yield Plan(recipe, spec, layout, hardware, dtype, memory, budget, batch_plans)
 
 

@@ -26,6 +26,7 @@ class Batch:
     samples: range  # their indices in the whole run
     first_sequence_number: int  # how many earlier sequences needed a teacher
     skipped: bool  # whether the student's positions have gaps
+    joins_previous: bool  # whether it runs in one pass with the batch before it. Then each is one micro-batch
 
     def sequence_number(self, sample: int) -> int:
         """Return a sample's number among the sequences that need a teacher, which decides its teacher rank."""
@@ -39,6 +40,15 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class MicroBatch:
+    """The sequences of a batch that one replica runs at once."""
+
+    batch: Batch
+    place: int  # of the batch in its step: 0 for the stage's own, and from 1 for its `mix`
+    samples: range  # empty if the replica has none left
+
+
+@dataclass(frozen=True)
 class Step:
     """One optimizer step."""
 
@@ -49,6 +59,16 @@ class Step:
     batches: list[Batch]
     tokens: int  # in this step
     tokens_so_far: int  # including this step
+
+    def passes(self, replica: int, replicas: int) -> list[list[MicroBatch]]:
+        """Return a replica's micro-batches, by forward and backward pass. All replicas get the same grouping."""
+        passes: list[list[MicroBatch]] = []
+        for place, batch in enumerate(self.batches):
+            for samples in batch.micro_batches(replica, replicas):
+                if not batch.joins_previous:
+                    passes.append([])
+                passes[-1].append(MicroBatch(batch, place, samples))
+        return passes
 
 
 def learning_rate(stage: Stage, index: int) -> float:
@@ -87,6 +107,7 @@ def steps(plan: Plan, after: int = 0) -> Iterator[Step]:
                     samples=range(next_sample, next_sample + size),
                     first_sequence_number=next_sequence_number,
                     skipped=skipped,
+                    joins_previous=batch_plan.joins_previous,
                 )
                 batches.append(batch)
                 next_sample += size

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,20 @@ from linearard_dist.models.teacher import load_teacher, load_teacher_head, patch
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel.bridge import Receiver
 from linearard_dist.parallel.hardware import GIB
+from linearard_dist.parallel.shard import Shard
 from linearard_dist.planning.plan import Plan
-from linearard_dist.planning.schedule import Batch, Step
+from linearard_dist.planning.schedule import Batch, MicroBatch, Step
+from linearard_dist.planning.shared_passes import JointObjective
 from linearard_dist.runs.checkpoints import Checkpoint
 from linearard_dist.training import engine
-from linearard_dist.training.inputs import documents_of, labels_of, stack_on_device
+from linearard_dist.training.inputs import (
+    Inputs,
+    documents_of,
+    joined_positions,
+    labels_of,
+    split_rows,
+    stack_on_device,
+)
 from linearard_dist.training.targets import BridgedTargets, LocalTargets, NoTargets, Targets
 from linearard_dist.training.teacher import Teacher
 
@@ -135,7 +145,7 @@ class Student:
         Args:
             step: its batches and learning rate.
             wants_stop: whether this rank was asked to stop.
-            report_progress: called after each micro-batch.
+            report_progress: called after each backward pass.
 
         Returns:
             The step's metrics, which are the same on all students, and whether any of them wants to stop.
@@ -177,43 +187,60 @@ class Student:
         layout = self._plan.layout
         replica = self._rank // layout.sequence
         shares: dict[str, list[Tensor]] = defaultdict(list)
-        for batch_index, batch in enumerate(step.batches):
-            for indices in batch.micro_batches(replica, layout.replicas):
-                for name, value in self._accumulate_micro_batch(batch, indices).items():
-                    if batch_index > 0 and name != "loss":  # a term of an entry in the stage's `mix`
-                        name = f"mix{batch_index - 1}/{name}"
-                    shares[name].append(value)
-                report_progress()
+        for micro_batches in step.passes(replica, layout.replicas):
+            for name, value in self._accumulate_pass(micro_batches):
+                shares[name].append(value)
+            report_progress()
         return shares
 
-    def _accumulate_micro_batch(self, batch: Batch, indices: range) -> dict[str, Tensor]:
-        """Run forward and backward on these samples, and return this rank's share of the loss and of each term."""
-        batch_spec = batch.batch_spec
-        objective = batch.objective
-        shard = self._plan.shard(batch_spec, self._rank)
-        # A replica with no samples left must still join ZeRO-3's collectives, so it repeats a sample at weight 0.
-        weight = 1.0 if indices else 0.0
-        samples = [self._sampler.sample(index, batch_spec, batch.skipped) for index in indices or batch.samples[:1]]
-        tokens = stack_on_device([sample.tokens for sample in samples], self._device)
-        count = sum(batch_spec.seq_len - len(self._sampler.starts(index, batch_spec)) for index in batch.samples)
-        labels = labels_of(samples, shard.tokens, max(count, 1), self._device)
-        positions = self._positions_of(batch, samples)
+    def _accumulate_pass(self, micro_batches: list[MicroBatch]) -> list[tuple[str, Tensor]]:
+        """Run forward and backward on these micro-batches as one. Return this rank's shares of their metrics."""
+        first = micro_batches[0]
+        objectives = tuple(micro_batch.batch.objective for micro_batch in micro_batches)
+        batch = replace(first.batch, objective=JointObjective(objectives))
+        shard = self._plan.shard(batch.batch_spec, self._rank)
+        parts = [self._inputs_of(micro_batch, shard) for micro_batch in micro_batches]
+        tokens = stack_on_device([sample.tokens for part in parts for sample in part.samples], self._device)
+        positions = joined_positions(parts, self._device)
+        teacher_samples = [sample for part in parts for sample in part.teacher_samples]
         # A teacher in this process may share sharded weights, so it runs even where its targets have weight 0.
-        needs_teacher = objective.teacher_taps and (indices or self._plan.memory.local_teacher)
+        needs_teacher = teacher_samples and (first.samples or self._plan.memory.local_teacher)
         targets = self._targets if needs_teacher else self._no_targets
-        metrics = {}
+        metrics = []
 
         def compute() -> Tensor:
-            collect_targets = targets.request(batch, samples, shard)
-            taps = self._decoder(tokens, positions, objective.student_taps, shard, batch.recompute)
-            loss, terms = objective(Outputs(taps, collect_targets(), labels, positions.documents, self._head))
-            for name, value in ({"loss": loss.detach()} | terms).items():
-                metrics[name] = weight * value
-            return weight * loss
+            collect_targets = targets.request(batch, teacher_samples, shard)
+            taps = self._decoder(tokens, positions, batch.objective.student_taps, shard, batch.recompute)
+            student_taps = split_rows(taps, [len(part.samples) for part in parts])
+            teacher_taps = split_rows(collect_targets(), [len(part.teacher_samples) for part in parts])
+            losses = []
+            for micro_batch, part, ours, theirs in zip(micro_batches, parts, student_taps, teacher_taps, strict=True):
+                outputs = Outputs(ours, theirs, part.labels, part.positions.documents, self._head)
+                loss, terms = micro_batch.batch.objective(outputs)
+                losses.append(part.weight * loss)
+                prefix = f"mix{micro_batch.place - 1}/" if micro_batch.place else ""
+                metrics.append(("loss", losses[-1].detach()))
+                metrics.extend((prefix + name, part.weight * value) for name, value in terms.items())
+            return torch.stack(losses).sum()
 
         # Each batch spec has its own objective, and a second one for its steps with skipped positions.
-        self.engine.accumulate(compute, kind=objective)
+        self.engine.accumulate(compute, kind=objectives)
         return metrics
+
+    def _inputs_of(self, micro_batch: MicroBatch, shard: Shard) -> Inputs:
+        batch = micro_batch.batch
+        batch_spec = batch.batch_spec
+        # A replica with no samples left must still join ZeRO-3's collectives, so it repeats a sample at weight 0.
+        indices = micro_batch.samples or batch.samples[:1]
+        samples = [self._sampler.sample(index, batch_spec, batch.skipped) for index in indices]
+        count = sum(batch_spec.seq_len - len(self._sampler.starts(index, batch_spec)) for index in batch.samples)
+        return Inputs(
+            samples=samples,
+            teacher_samples=samples if batch.objective.teacher_taps else [],
+            labels=labels_of(samples, shard.tokens, max(count, 1), self._device),
+            positions=self._positions_of(batch, samples),
+            weight=1.0 if micro_batch.samples else 0.0,
+        )
 
     def _positions_of(self, batch: Batch, samples: list[Sample]) -> Positions:
         length = batch.batch_spec.seq_len

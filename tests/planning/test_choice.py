@@ -131,3 +131,33 @@ def test_the_hours_agree_with_the_measured_steps(planned, case, job):
     plan = planned(*job, f"memory.recompute={measured['recomputed_layers']}")
     hours = plan.recipe.tokens / measured["tokens_per_s"] / 3600
     assert describe.as_json(plan)["hours"] == pytest.approx(hours, rel=0.2)
+
+
+MIX = "stages.0.mix=[{seq_len: 4096, batch: 2}, {seq_len: 4096, loss: {lm: 1}}]"
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "batch", "overrides", "joins"),
+    [
+        ("135m", 4096, 2, [], [False, True, True]),
+        ("135m", 8192, 1, [], [False, False, True]),
+        ("135m", 4096, 6, [], [False, True, False]),
+        ("135m", 4096, 2, ["stages.0.micro_batch=2"], [False, False, True]),
+        ("135m", 4096, 2, ["memory.recompute=all"], [False, False, False]),
+        ("135m", 4096, 2, ["memory.frozen=sharded"], [False, False, False]),
+        ("135m", 4096, 2, ["parallel={teachers: 1, students: 1}"], [False, False, False]),
+        ("1.7b", 4096, 2, [], [False, False, False]),
+    ],
+    ids=str,
+)
+def test_only_small_batches_of_one_length_share_a_pass(planned, shape, length, batch, overrides, joins):
+    plan = planned(shape, length, batch, 1, MIX, *overrides)
+    assert [batch_plan.joins_previous for batch_plan in plan.batch_plans] == joins
+
+
+def test_a_shared_pass_is_planned_with_all_its_rows_and_only_within_the_budget(planned):
+    shared = planned("135m", 4096, 2, 1, MIX).student_bytes
+    assert shared > planned("135m", 4096, 5, 1).student_bytes
+    tight = planned("135m", 4096, 2, 1, MIX, f"memory.gib={0.99 * shared / GIB}")
+    assert [batch_plan.joins_previous for batch_plan in tight.batch_plans] == [False, True, False]
+    assert tight.training_fits
