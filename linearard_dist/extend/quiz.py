@@ -5,6 +5,7 @@ answer from its second token on. How an answer begins is left to the teacher, so
 the questions need not be good ones.
 """
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -50,13 +51,13 @@ class _Blank(NamedTuple):
 
 
 def make_quiz(
-    passages: Sequence[str], encode: Callable[[str], list[int]], rng: np.random.Generator
+    passages: Sequence[str], encode: Callable[[list[str]], list[list[int]]], rng: np.random.Generator
 ) -> tuple[list[int], list[int]]:
     """Return the token ids and the labels of one quiz, in which each question comes some passages after its own.
 
     Args:
         passages: the texts to ask about.
-        encode: tokenizes a piece from the middle of a text.
+        encode: tokenizes pieces from the middle of a text.
         rng: chooses the questions and their places.
     """
     sections = [[(f"\n\n{passage}", False)] for passage in passages]  # of (text, whether it is an answer)
@@ -69,8 +70,8 @@ def make_quiz(
 
     input_ids: list[int] = []
     labels: list[int] = []
-    for text, is_answer in itertools.chain.from_iterable(sections):
-        ids = encode(text)
+    pieces = list(itertools.chain.from_iterable(sections))
+    for (_, is_answer), ids in zip(pieces, encode([text for text, _ in pieces]), strict=True):
         masked = 1 if is_answer else len(ids)
         input_ids += ids
         labels += [IGNORED_LABEL if index < masked else token for index, token in enumerate(ids)]
@@ -99,6 +100,7 @@ def make_questions(passage: str, rng: np.random.Generator) -> Iterator[tuple[str
         yield f"{opening} {separator.join(cue)}?", answer
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _bare(text: str) -> str:
     """Without the spaces, punctuation and symbols at either end."""
     return text.strip("".join(c for c in text if unicodedata.category(c)[0] in "ZCPS"))

@@ -1,6 +1,6 @@
 """Synthetic data: the teacher's text, chats and quizzes, and records, to anchor skills that the user's data lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class SyntheticGenerator:
         self._length = length
         self._template = ChatTemplate(tokenizer)
         self._known_passages: list[str] = []
+        self._planned_passages = 0
         self._rng = np.random.default_rng([seed, 4])
         bos = Vocabulary.of(tokenizer, len(tokenizer)).bos
         self._opening = [] if bos is None else [bos]
@@ -68,14 +69,25 @@ class SyntheticGenerator:
         model.generation_config = transformers.GenerationConfig()  # without the model's own sampling settings
         torch.manual_seed(seed)
 
+    def generate_all(self, amounts: Mapping[str, int]) -> dict[str, list[JsonRow]]:
+        """Return the rows of each corpus, given about how many tokens it is to have.
+
+        All passages are generated together, since a small model decodes a large batch as fast as a small one.
+        """
+        counts = {corpus: self._text_count(tokens) for corpus, tokens in amounts.items()}
+        self._planned_passages = max(counts.get(AUTO_TEXT, 0), _quiz_passages(counts.get(AUTO_QUIZ, 0)))
+        return {corpus: self.generate(corpus, tokens) for corpus, tokens in amounts.items()}
+
     def generate(self, corpus: str, tokens: int) -> list[JsonRow]:
         """Return about `tokens` tokens of one of the synthetic corpora. Empty texts are left out."""
         if corpus == AUTO_RECORDS:
             return self._records(max(-(-tokens // self._length), MIN_ROWS))
         make_rows = {AUTO_TEXT: self._texts, AUTO_QUIZ: self._quizzes, AUTO_CHAT: self._chats}[corpus]
-        count = max(tokens // min(REPLY_TOKENS, self._length // 2), MIN_ROWS)
         with progress.phase(f"Generating {corpus}", unit="tokens"):
-            return make_rows(count)
+            return make_rows(self._text_count(tokens))
+
+    def _text_count(self, tokens: int) -> int:
+        return max(tokens // min(REPLY_TOKENS, self._length // 2), MIN_ROWS)
 
     def _texts(self, count: int) -> list[JsonRow]:
         return [{"text": text} for text in self._passages(count)]
@@ -93,13 +105,15 @@ class SyntheticGenerator:
 
     def _quizzes(self, count: int) -> list[JsonRow]:
         """Each passage is in several quizzes, among other passages and with other questions."""
-        passages = [without_unfinished_sentence(self._start_of(text)) for text in self._passages(-(-count // 2))]
+        texts = self._passages(_quiz_passages(count))
+        passages = [without_unfinished_sentence(self._start_of(text)) for text in texts]
+        encode = self._template.encode_each_within
         per_quiz = max(self._length // (PASSAGE_TOKENS + QUESTION_TOKENS), 2)
         rows = []
         for _ in range(QUIZZES_PER_PASSAGE):
             shuffled = [passages[index] for index in self._rng.permutation(len(passages))]
             for first in range(0, len(shuffled), per_quiz):
-                ids, labels = make_quiz(shuffled[first : first + per_quiz], self._template.encode_within, self._rng)
+                ids, labels = make_quiz(shuffled[first : first + per_quiz], encode, self._rng)
                 rows.append(self._labelled_row(ids, labels))
         return rows
 
@@ -123,7 +137,9 @@ class SyntheticGenerator:
 
     def _passages(self, count: int) -> list[str]:
         """Return up to `count` passages. The corpora share them, so only those that are still missing are generated."""
-        self._known_passages += self._new_passages(max(count - len(self._known_passages), 0))
+        missing = max(count, self._planned_passages) - len(self._known_passages)
+        self._planned_passages = 0
+        self._known_passages += self._new_passages(max(missing, 0))
         return [text for text in self._known_passages[:count] if text]
 
     def _new_passages(self, count: int) -> list[str]:
@@ -183,3 +199,8 @@ class SyntheticGenerator:
             if phase := progress.current():
                 phase.advance(len(rows) * max_tokens)
         return [text.strip() for text in texts]
+
+
+def _quiz_passages(texts: int) -> int:
+    """How many passages make quizzes with as many tokens as so many texts."""
+    return -(-texts // 2)

@@ -40,9 +40,8 @@ def write_synthetic_corpora(
     is_written = all(path.exists() for path in paths.values())
     if not is_written and not _copy_from_sibling(folder.absolute().parent, list(paths.values()), key):
         generator = SyntheticGenerator(teacher, tokenizer, length, free_bytes, recipe.seed)
-        for name, path in paths.items():
-            rows = generator.generate(name, amounts[name])
-            _write(path, "".join(json.dumps(row) + "\n" for row in rows).encode(), key)
+        for name, rows in generator.generate_all(amounts).items():
+            _write(paths[name], "".join(json.dumps(row) + "\n" for row in rows).encode(), key)
 
     usable = {}
     for name, path in paths.items():

@@ -26,8 +26,8 @@ def test_every_answer_stands_in_its_passage(words):
     assert all(answer and answer in passage and question.endswith("?") for question, answer in asked)
 
 
-def as_characters(text):
-    return list(map(ord, text))
+def as_characters(texts):
+    return [list(map(ord, text)) for text in texts]
 
 
 def test_only_the_rest_of_an_answer_is_scored_and_its_passage_comes_first():
@@ -45,7 +45,7 @@ def test_only_the_rest_of_an_answer_is_scored_and_its_passage_comes_first():
 
 def test_text_that_yields_no_question_is_kept():
     row = make_quiz(["短い文。", "Too short."], as_characters, np.random.default_rng(0))
-    assert row == (as_characters("\n\n短い文。\n\nToo short."), [-100] * 18)
+    assert row == (list(map(ord, "\n\n短い文。\n\nToo short.")), [-100] * 18)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,16 @@ def test_a_teacher_that_ends_at_once_or_writes_only_special_tokens_still_generat
     assert all(len(json.dumps(row)) > 40 for row in rows)
 
 
+def test_the_text_and_the_quizzes_get_their_passages_from_one_batch(assets):
+    tokenizer = chat_tokenizer(None)
+    model = favouring(assets, tokenizer, "</s>")
+    batch_sizes = set()
+    model.lm_head.register_forward_hook(lambda _module, _input, logits: batch_sizes.add(len(logits)))
+    corpora = SyntheticGenerator(model, tokenizer, 128, 2**30, 0).generate_all({"auto-text": 512, "auto-quiz": 1536})
+    assert batch_sizes == {12}
+    assert {name: len(rows) for name, rows in corpora.items()} == {"auto-text": 8, "auto-quiz": 24}
+
+
 def resolved(assets, folder, **keys):
     request = assets.request(folder, model="roomy", rope={"target_length": 512}, stages="auto", **keys)
     return resolve(request, RunFolder(folder), torch.device("cpu"), Hardware("cpu", 8, False, host_gib=8), 1)
