@@ -48,8 +48,9 @@ def write_drills(
     if count == 0:
         return
     text = tokens[1:].copy()
+    words = np.unique(text)
     family_sizes = [min(drills.family, count - done) for done in range(0, count, drills.family)]
-    facts = [fact for size in family_sizes for fact in _family(text, size, vocabulary, rng)]
+    facts = [fact for size in family_sizes for fact in _family(text, words, size, vocabulary, rng)]
 
     def write(phrase: np.ndarray, slot: int) -> int:
         stop = 1 + slot * SLOT + rng.integers(len(phrase), SLOT + 1)
@@ -66,14 +67,15 @@ def write_drills(
         weights[start] = drills.first_weight  # here the retrieval happens; the rest is copying
 
 
-def _family(text: np.ndarray, size: int, vocabulary: Vocabulary, rng: np.random.Generator) -> Iterator[Fact]:
-    """Yield up to `size` facts that look alike."""
+def _family(
+    text: np.ndarray, words: np.ndarray, size: int, vocabulary: Vocabulary, rng: np.random.Generator
+) -> Iterator[Fact]:
+    """Yield up to `size` facts that look alike. `words` are the distinct tokens of `text`."""
 
     def phrase(shortest: int, longest: int) -> np.ndarray:
         start = rng.integers(len(text) - longest)
         return text[start : start + rng.integers(shortest, longest + 1)]
 
-    words = np.unique(text)
     key_words = rng.choice(words, FEW_WORDS) if rng.random() < 0.5 else words
     kind = rng.integers(len(vocabulary.alphabets) + 1)
     if kind < len(vocabulary.alphabets):

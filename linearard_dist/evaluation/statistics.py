@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
+import scipy.special  # not scipy.stats, whose import would delay the start of every job
 
 _Z = 1.96
 
@@ -85,6 +85,7 @@ def _estimate(
 ) -> Estimate:
     if len(spread) < 2 or not math.isfinite(centre):
         return Estimate(transform(centre), None, None, samples)
-    standard_error = math.hypot(scipy.stats.sem(spread), extra_error)
-    margin = float(scipy.stats.t.ppf(0.975, len(spread) - 1) * standard_error)
+    standard_error = math.hypot(np.std(spread, ddof=1) / math.sqrt(len(spread)), extra_error)
+    t_quantile = scipy.special.stdtrit(len(spread) - 1, 0.975)
+    margin = float(t_quantile * standard_error)
     return Estimate(transform(centre), transform(centre - margin), transform(centre + margin), samples)

@@ -135,20 +135,26 @@ class FarContext(_LongText):
 
 def split_words(pieces: list[str]) -> list[Word]:
     """Group the texts of consecutive tokens into words. In a script with no letter case, each token is a word."""
+    parts = {piece: _word_part(piece) for piece in set(pieces)}
     words: list[Word] = []
     can_continue = False
     for place, piece in enumerate(pieces):
-        text = piece.strip()
-        if not text or not all(map(_is_word_character, text)):
-            can_continue = False
-            continue
-        has_no_case = unicodedata.category(text[0]) == "Lo"
-        if can_continue and not piece[0].isspace() and not has_no_case:
+        text, joins_previous, joins_next = parts[piece]
+        if can_continue and joins_previous:
             words[-1] = (words[-1][0] + text, words[-1][1], place + 1)
-        else:
+        elif text:
             words.append((text, place, place + 1))
-        can_continue = not has_no_case and not piece[-1].isspace()
+        can_continue = joins_next
     return words
+
+
+def _word_part(piece: str) -> tuple[str, bool, bool]:
+    """Return what a token adds to a word, if anything, and whether that may join the tokens before and after it."""
+    text = piece.strip()
+    if not text or not all(map(_is_word_character, text)):
+        return "", False, False
+    has_case = unicodedata.category(text[0]) != "Lo"
+    return text, has_case and not piece[0].isspace(), has_case and not piece[-1].isspace()
 
 
 def far_words(words: list[Word], length: int, teacher_start: int) -> np.ndarray:

@@ -32,6 +32,13 @@ class _Question(NamedTuple):
     depth: float
 
 
+class _Prompt(NamedTuple):
+    head: list[int]
+    table: list[int]
+    ending: int  # room for any question and its answer
+    questions: list[_Question]  # none if too few records fit
+
+
 class _Lookup(Gate):
     measure_name = "lookup"
     size_key = "lookups"
@@ -58,29 +65,50 @@ class _Lookup(Gate):
 
     def _ask(self, context: Context, indices: range) -> Iterator[Record]:
         runner = context.runner
-        template = self.data.template
-        rng = context.rng(self.measure_name, context.setting.length, indices.start)
-        head = template.opening + template.encode(HEAD)
-        # Room for any question and its answer, whose lengths vary by a few tokens.
-        example = self._question("decimal-literal", "88888", 0)
-        ending = len(example.tokens) + max(len(example.answer_tokens), SHOWN_REPLY_TOKENS) + 8
-        records, table = self._table(rng, context.setting.length - len(head) - ending)
-        if len(records) < MIN_RECORDS:
+        length = context.setting.length
+        if (length, indices) not in self._prompts:
+            rng = context.rng(self.measure_name, length, indices.start)
+            self._prompts[length, indices] = self._prompt(rng, length, len(indices))
+        head, table, ending, questions = self._prompts[length, indices]
+        if not questions:
             return
-        places = rng.choice(len(records), len(indices), replace=len(records) < len(indices))
-        questions = [self._question(*records[int(place)], depth=place / len(records)) for place in places]
 
         prefix = cut_to(head + table, len(head), context.visible_length - ending)
         cache = runner.prefill(prefix)
         rows = [question.tokens + question.answer_tokens for question in questions]
         scores = runner.score_after(cache, rows, [len(question.tokens) for question in questions])
-        for index, question, own in zip(indices, questions, scores, strict=True):
-            record: Record = {"index": index, "score": 100 * bool(own.hits.all()), "depth": round(question.depth, 3)}
-            if index < SHOWN_REPLIES and context.setting.length == self.suite.target_length:
-                (reply,) = runner.generate_after(cache, [question.tokens], SHOWN_REPLY_TOKENS, self.data.stop_ids)
-                first_line = self.data.decode_reply(reply).strip().partition("\n")[0]
-                record |= {"question": question.text, "answers": [question.answer], "reply": first_line}
-            yield record
+        records: list[Record] = [
+            {"index": index, "score": 100 * bool(own.hits.all()), "depth": round(question.depth, 3)}
+            for index, question, own in zip(indices, questions, scores, strict=True)
+        ]
+
+        shown = questions[: max(SHOWN_REPLIES - indices.start, 0)] if length == self.suite.target_length else []
+        replies = []
+        for batch in runner.batches([question.tokens for question in shown], ending, len(prefix)):
+            replies += runner.generate_after(cache, batch, SHOWN_REPLY_TOKENS, self.data.stop_ids)
+        for record, question, reply in zip(records, shown, replies, strict=False):
+            first_line = self.data.decode_reply(reply).strip().partition("\n")[0]
+            record |= {"question": question.text, "answers": [question.answer], "reply": first_line}
+        yield from records
+
+    @functools.cached_property
+    def _prompts(self) -> dict[tuple[int, range], _Prompt]:
+        """By their length and their samples. Every model gets the same, so each is tokenized once."""
+        return {}
+
+    def _prompt(self, rng: np.random.Generator, length: int, count: int) -> _Prompt:
+        """Return a table that fills `length` tokens, and `count` questions about it."""
+        template = self.data.template
+        head = template.opening + template.encode(HEAD)
+        # The lengths of questions and answers vary by a few tokens.
+        example = self._question("decimal-literal", "88888", 0)
+        ending = len(example.tokens) + max(len(example.answer_tokens), SHOWN_REPLY_TOKENS) + 8
+        records, table = self._table(rng, length - len(head) - ending)
+        if len(records) < MIN_RECORDS:
+            return _Prompt(head, table, ending, [])
+        places = rng.choice(len(records), count, replace=len(records) < count)
+        questions = [self._question(*records[int(place)], depth=place / len(records)) for place in places]
+        return _Prompt(head, table, ending, questions)
 
     def _table(self, rng: np.random.Generator, room: int) -> tuple[list[tuple[str, str]], list[int]]:
         """Return (account, number) pairs, and the tokens of as many of their lines as fit into `room`."""
