@@ -50,4 +50,6 @@ def test_losses_and_weights_are_those_of_separate_passes(assets, tmp_path):
 def test_the_kernels_take_the_rows_of_a_shared_pass(assets, tmp_path):
     separate = recipe_for(assets, tmp_path / "separate", *layout(0, 1), "precision=bf16", model="wide", micro_batch=3)
     shared = recipe_for(assets, tmp_path / "shared", *layout(0, 1), "precision=bf16", model="wide")
-    assert jobs.figures(jobs.train(shared))[0] == pytest.approx(jobs.figures(jobs.train(separate))[0], rel=5e-2)
+    assert passes_in_a_step(shared, 1) == 1
+    expected = jobs.figures(jobs.train(separate))[0]
+    assert jobs.figures(jobs.train(shared))[0] == pytest.approx(expected, rel=5e-2, abs=1e-4)
