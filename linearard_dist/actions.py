@@ -36,7 +36,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
     """Log what a job would do, and return the plan's fields."""
     from linearard_dist.data.source_checks import check_data
     from linearard_dist.evaluation.eval_data import check_files
-    from linearard_dist.extend.resolve import expected_preparation, resolve_without_weights
+    from linearard_dist.extend.resolve import NOT_CALIBRATED, expected_preparation, resolve_without_weights
     from linearard_dist.models import hub
     from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
     from linearard_dist.parallel import layout
@@ -63,7 +63,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
         )
     preparation = expected_preparation(request, dry_run, job)
     if preparation.generates and not preparation.calibrates and (request.auto or Auto()).calibrate:
-        warnings.append("The teacher does not fit one GPU, so it is not calibrated: the recipe has its defaults.")
+        warnings.append(NOT_CALIBRATED)
 
     if gpus:
         log.info("Proposed for %d GPUs of %g GiB, %d to a node:\n", gpus, gpu_gib, min(gpus_per_node, gpus))

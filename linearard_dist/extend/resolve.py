@@ -25,6 +25,7 @@ from linearard_dist.extend.auto_recipe import LR_PER_WEIGHT_RMS, Measurements, a
 from linearard_dist.extend.batch_growth import with_grown_batches
 from linearard_dist.extend.calibration import precision
 from linearard_dist.extend.calibration.calibrate import Calibration, calibrate
+from linearard_dist.extend.calibration.memory import probe_fits
 from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.corpus_stats import CorpusStats, measure_corpus
 from linearard_dist.extend.lengths import with_true_lengths
@@ -36,13 +37,17 @@ from linearard_dist.models import hub
 from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.spec import ModelSpec, build_spec
 from linearard_dist.parallel.hardware import Hardware
-from linearard_dist.planning.job_time import Preparation
+from linearard_dist.planning.job_time import NO_PREPARATION, Preparation
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import choose_plan, make_plan
 from linearard_dist.runs import auxiliary_files
 from linearard_dist.runs.folder import RunFolder
 
 TYPICAL_WEIGHT_RMS = 0.02  # stands in for the measured one in a dry run
+NOT_CALIBRATED = (
+    "The GPUs that rank 0 sees on its node are too small to calibrate this model, so the recipe has its default "
+    "choices. Give it more or larger ones."
+)
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +95,14 @@ def resolve_without_weights(request: Request, run: RunFolder, *, ranks: int = 1,
 
 
 def expected_preparation(request: Request, dry_run: DryRun, plan: Plan) -> Preparation:
-    """Say what `resolve` will do with the weights, for the time in the plan of a dry run."""
-    is_new = dry_run.estimates is not None
-    can_calibrate = loading.fits_one_device(plan)
-    return Preparation(generates=is_new, calibrates=is_new and can_calibrate and (request.auto or Auto()).calibrate)
+    """Say what `resolve` will do with the weights, for the time and the warnings in the plan of a dry run."""
+    if dry_run.estimates is None:
+        return NO_PREPARATION
+    ranks = plan.node_ranks if plan.hardware.sees_node_devices else 1
+    node_devices = [torch.device("cuda", index) for index in range(ranks)]
+    calibrates = (request.auto or Auto()).calibrate
+    devices = _choose_devices(plan, node_devices, calibrates)
+    return Preparation(generates=True, calibrates=calibrates and probe_fits(plan, devices))
 
 
 def resolve(
@@ -112,7 +121,7 @@ def resolve(
         device: where the teacher generates them, and is measured.
         hardware: what that device is.
         world_size: the job's number of ranks.
-        node_devices: that of each rank on this node, for a teacher that is too large for one. By default, `device`.
+        node_devices: that of each rank on this node, beginning with `device`, for a model that is too large for one.
     """
     # The draft is that of one rank, so that the synthetic text and the calibration do not depend on the job's size.
     draft, estimates = resolve_without_weights(request, run, read_hub=True)
@@ -130,7 +139,7 @@ def resolve(
     auxiliary_files.fetch(request.model)
 
     with run.lock(), run.syncing():
-        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, device, node_devices or [device])
+        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, node_devices or [device])
     gc.collect()
     torch.cuda.empty_cache()
     return recipe
@@ -142,7 +151,6 @@ def _resolve_with_teacher(
     estimates: Measurements,
     tokenizer: Any,
     run: RunFolder,
-    device: torch.device,
     node_devices: Sequence[torch.device],
 ) -> Recipe:
     auto = request.auto or Auto()
@@ -150,39 +158,52 @@ def _resolve_with_teacher(
     request = with_true_lengths(request, spec.base_config)
     base = loading.load_base(plan)
     measured = dataclasses.replace(estimates, lr=two_digits(LR_PER_WEIGHT_RMS * _weight_rms(base, spec)))
-    if not loading.fits_one_device(plan):
-        where = "one device beside the model" if spec.separate_teacher else "one device"
-        log.warning("The teacher does not fit %s, so it is not calibrated: the recipe has its default choices", where)
+    if not loading.weights_fit(plan, node_devices):
+        if auto.calibrate:
+            log.warning(NOT_CALIBRATED)
         del base
-        teacher, free_bytes = loading.load_spread_teacher(plan, node_devices)
+        teacher, free_bytes = loading.load_offloaded_teacher(plan, node_devices)
         measured = _with_synthetic_corpora(measured, teacher, free_bytes, tokenizer, plan, run)
         return _automatic_recipe(request, plan.recipe.rope, spec, measured, plan.layout.size)
 
-    base.to(device)
+    devices = _choose_devices(plan, node_devices, auto.calibrate)
+    loading.place(base, devices)
     vocabulary = Vocabulary.of(tokenizer, spec.vocab_size)
     largest_first = sorted(measured.corpora.values(), key=lambda stats: -stats.tokens)
     documents = [document for stats in largest_first for document in stats.opening]
     encoder = DocumentTokenizer(tokenizer, spec.vocab_size)
     text = CalibrationText(documents, plan.recipe.stages[0].seq_len, encoder, vocabulary.bos, request.seed)
-    if auto.calibrate and request.precision == "auto" and (in_fp32 := _plan_if_fp32_is_needed(base, plan, text)):
+    chooses_precision = auto.calibrate and request.precision == "auto"
+    if chooses_precision and (in_fp32 := _plan_if_fp32_is_needed(base, plan, text, node_devices)):
         request = request.model_copy(update={"precision": "fp32"})
         plan = in_fp32
         del base
-        base = loading.load_base(plan).to(device)
+        devices = _choose_devices(plan, node_devices, auto.calibrate)
+        base = loading.place(loading.load_base(plan), devices)
 
-    free_bytes = loading.usable_bytes(plan) - base.get_memory_footprint()
+    models = [base]
     separate_teacher = None
     if spec.separate_teacher:
-        separate_teacher = loading.load_teacher(plan).to(device)
-        free_bytes -= separate_teacher.get_memory_footprint()
+        separate_teacher = loading.place(loading.load_teacher(plan), devices)
+        models.append(separate_teacher)
+    free_bytes = loading.free_bytes(plan, models, devices)
     measured = _with_synthetic_corpora(measured, separate_teacher or base, free_bytes, tokenizer, plan, run)
     chosen = Calibration(plan.recipe.rope)
-    if auto.calibrate:
+    if auto.calibrate and probe_fits(plan, devices):
         scalings = Scalings(request, spec.base_config)
         lr_guess = None if auto.lr else measured.lr
-        chosen = calibrate(base, plan, scalings, text, vocabulary, lr_guess, separate_teacher)
+        chosen = calibrate(base, plan, devices, scalings, text, vocabulary, lr_guess, separate_teacher)
+    elif auto.calibrate:
+        log.warning(NOT_CALIBRATED)
     measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
     return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured, plan.layout.size)
+
+
+def _choose_devices(plan: Plan, node_devices: Sequence[torch.device], calibrates: bool) -> Sequence[torch.device]:
+    """Return rank 0's device alone if that is enough, and otherwise all of them."""
+    own = node_devices[:1]
+    is_enough = probe_fits(plan, own) if calibrates else loading.weights_fit(plan, own)
+    return own if is_enough else node_devices
 
 
 def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements, ranks: int) -> Recipe:
@@ -198,7 +219,9 @@ def _with_synthetic_corpora(
     return dataclasses.replace(measured, synthetic_sources={name: run.address(path) for name, path in paths.items()})
 
 
-def _plan_if_fp32_is_needed(base: Any, plan: Plan, text: CalibrationText) -> Plan | None:
+def _plan_if_fp32_is_needed(
+    base: Any, plan: Plan, text: CalibrationText, node_devices: Sequence[torch.device]
+) -> Plan | None:
     """Return the plan in fp32, if bf16 changes the base model's output too much and fp32 fits."""
     if plan.dtype == torch.float32:
         return None
@@ -209,7 +232,7 @@ def _plan_if_fp32_is_needed(base: Any, plan: Plan, text: CalibrationText) -> Pla
         return None
     recipe = plan.recipe.model_copy(update={"precision": "fp32"})
     in_fp32 = choose_plan(recipe, plan.layout.size, plan.hardware, plan.spec)
-    if in_fp32.training_fits and loading.fits_one_device(in_fp32):
+    if in_fp32.training_fits and loading.weights_fit(in_fp32, node_devices):
         log.info("Precision: fp32. %s.", evidence)
         return in_fp32
     log.warning("%s, but fp32 does not fit. For a better result, set precision=fp32 on larger or more GPUs", evidence)

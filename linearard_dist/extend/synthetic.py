@@ -18,6 +18,7 @@ from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.extend.quiz import make_quiz, without_unfinished_sentence
 from linearard_dist.extend.records import make_records
+from linearard_dist.models.device_map import largest_device_share
 from linearard_dist.planning.evaluation_memory import TokenBytes
 
 MAX_BATCH = {"cuda": 2048, "cpu": 32}
@@ -63,7 +64,7 @@ class SyntheticGenerator:
         special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._suppressed_ids = sorted(special - set(self._stop_ids))  # they would be dropped from the text anyway
 
-        per_token = TokenBytes.from_config(model.config, model.dtype.itemsize)
+        per_token = TokenBytes.from_config(model.config, model.dtype.itemsize).on_device(largest_device_share(model))
         self._batch_tokens = MEMORY_SHARE * free_bytes / (per_token.branch + per_token.working)
         model.generation_config = transformers.GenerationConfig()  # without the model's own sampling settings
         torch.manual_seed(seed)

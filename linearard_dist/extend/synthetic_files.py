@@ -23,8 +23,8 @@ def write_synthetic_corpora(
     """Return the file of each corpus that is not empty.
 
     Args:
-        teacher: the base model on its device.
-        free_bytes: the memory that is left there.
+        teacher: on its device, or spread over several.
+        free_bytes: the memory that is left on each.
         tokenizer: its tokenizer.
         plan: says how much text is needed.
         corpora: the names of those to write.

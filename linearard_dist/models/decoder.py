@@ -40,7 +40,7 @@ class _StopForward(Exception):
 class Decoder:
     """Runs a patched model and returns the activations that a loss asks for."""
 
-    model: Any  # after `patch_model`
+    model: Any  # after `patch_model`. Its layers may lie on several devices, by `spread_layers`
     spec: ModelSpec
     backend: str  # of attention: "sdpa" or "flash"
     group: Any = None  # the sequence-parallel process group
@@ -64,7 +64,7 @@ class Decoder:
 
         Returns:
             This rank's part of each tap: [batch, its heads, T, D] for Q, K and V, and [batch, its tokens, width] for
-            a hidden state.
+            a hidden state. All are on the device of `tokens`.
         """
         last_layer = max(tap.layer for tap in taps)
         final_hidden = Tap("hidden", self.spec.layers - 1)  # taken after the final norm
@@ -78,7 +78,7 @@ class Decoder:
                 outputs = checkpoint_layer(run, hidden, recompute, runs_to_end)
             else:
                 outputs = run(hidden, contextlib.nullcontext())
-            activations.update({Tap(kind, index): outputs[kind] for kind in kinds})
+            activations.update({Tap(kind, index): outputs[kind].to(tokens.device) for kind in kinds})
             if index == last_layer and final_hidden not in taps:
                 raise _StopForward
             return outputs["hidden"]
@@ -106,6 +106,8 @@ class Decoder:
         spec = self.spec
         window = spec.windows[index]
         rope = positions.for_layer(spec.rope_kinds[index])
+        if rope:
+            rope = rope.with_angles_on(hidden.device)
         outputs: dict[str, Tensor] = {}
 
         def attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
@@ -147,7 +149,8 @@ class Decoder:
             return gather_heads(attended, shard, self.group)
 
         try:
-            layer_output = call_with(ATTENTION, attention, forward, hidden)
+            with torch.cuda.device_of(hidden):  # Triton launches on the current device
+                layer_output = call_with(ATTENTION, attention, forward, hidden)
         except _StopForward:
             return outputs
         return outputs | {"hidden": layer_output}

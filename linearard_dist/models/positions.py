@@ -39,6 +39,16 @@ class Positions:
             return None
         return self if kind == "scaled" else self.local
 
+    def with_angles_on(self, device: torch.device) -> "Positions":
+        """Return the result of `for_layer` with its angles on that layer's device."""
+        if self.angles.cos.device == device:
+            return self
+        far = None
+        if self.far:
+            far = FarAngles(self.far.near, _moved(self.far.queries, device), _moved(self.far.keys, device))
+        tap_angles = _moved(self.tap_angles, device) if self.tap_angles else None
+        return dataclasses.replace(self, angles=_moved(self.angles, device), far=far, tap_angles=tap_angles)
+
     def within(self, documents: Documents | None) -> "Positions":
         """Restart the positions at each document. `self` must be for positions 0, 1, 2... of one sequence."""
         if documents is None:
@@ -99,6 +109,10 @@ class PositionMaker:
         far = FarAngles(grouping.near, self._teacher_rotary(query_ids), self._teacher_rotary(key_ids))
         # The student's rotation makes the tapped Q and K a target that the student can reach.
         return dataclasses.replace(positions, far=far, tap_angles=self._student_rotary(ids))
+
+
+def _moved(angles: Angles, device: torch.device) -> Angles:
+    return Angles(angles.cos.to(device), angles.sin.to(device))
 
 
 def _scaled_rotary(spec: ModelSpec, config: Any, device: torch.device, temperature: float = 1.0) -> Rotary:

@@ -113,7 +113,7 @@ def generation_seconds(teacher: ModelSpec, budget_tokens: int) -> float:
 
 
 def calibration_seconds(spec: ModelSpec, short: BatchFlops) -> float:
-    """Return the time of calibration on one GPU, given the operations of a short batch."""
+    """Return the time of calibration, given the operations of a short batch. One GPU works at a time."""
     compute = (short.teacher + short.student) / FLOPS * slowdown(spec)
     return CALIBRATION_SEQUENCES * max(compute, host_seconds(spec, 1))
 

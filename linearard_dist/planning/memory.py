@@ -73,7 +73,7 @@ class MemoryModel:
         # Beside the queue, one message is in flight, one is being computed, and one is being packed.
         messages = (queue + 3) * self.message_bytes(batch_spec, objective)
         teacher = self.spec.teacher
-        return teacher.parameters * self.itemsize + messages + self._working_set(teacher, batch_spec.seq_len, 1)
+        return teacher.parameters * self.itemsize + messages + self.working_set(teacher, batch_spec.seq_len, 1)
 
     def student_bytes(
         self, batch_spec: BatchSpec, objective: Objective, micro_batch: int, recompute: Recompute
@@ -121,7 +121,7 @@ class MemoryModel:
             total += 16 * trainable / self.layout.students  # in fp32: the master weight, two moments and the gradient
         return total
 
-    def _working_set(self, spec: ModelSpec, tokens: float, share: float) -> float:
+    def working_set(self, spec: ModelSpec, tokens: float, share: float) -> float:
         """Return a `share` of what one layer of the model with `spec` allocates while it runs, and then frees."""
         architecture = spec.architecture
         attention = 2 * (spec.heads + 2 * spec.kv_heads) * spec.head_dim
@@ -141,10 +141,10 @@ class MemoryModel:
         cosine_inputs = 0  # fp32 copies of both models' hidden states
         if batch_spec.loss.hidden:
             cosine_inputs = 8 * tokens * spec.width * sum(tap.kind == "hidden" for tap in objective.student_taps)
-        transient = max(self._vocabulary_loss(batch_spec, tokens), self._working_set(spec, tokens, 0.7))
+        transient = max(self._vocabulary_loss(batch_spec, tokens), self.working_set(spec, tokens, 0.7))
         student_pass = saved + taps + cosine_inputs + transient
         if spec.separate_teacher and self.local_teacher and targets:  # its pass ends before the student's begins
-            return max(student_pass, targets + self._working_set(spec.separate_teacher, tokens, 1))
+            return max(student_pass, targets + self.working_set(spec.separate_teacher, tokens, 1))
         return student_pass
 
     def _saved_for_backward(self, shard: Shard, objective: Objective, micro_batch: int, recompute: Recompute) -> float:

@@ -41,8 +41,8 @@ def test_the_plan_for_a_70b_model_keeps_32_gpus_busy_and_evaluates_in_the_job(re
     assert f"{grown.tokens:,} tokens in {grown.steps} steps" in caplog.text
     assert "in the job, by 8 copies of the model. A copy needs 3 ranks" in caplog.text
     assert (found["fits"], found["eval_replicas"]) == (True, 8)
-    assert any("not calibrated" in warning for warning in found["warnings"])
-    assert "the calibration, which" not in caplog.text
+    assert not any("calibrate" in warning for warning in found["warnings"])
+    assert "the calibration, which" in caplog.text
 
 
 def test_one_node_keeps_the_recipe_and_a_huge_job_keeps_enough_steps(recipe):

@@ -39,16 +39,6 @@ def resolved(assets, folder, **keys):
     return resolve(request, RunFolder(folder), torch.device("cpu"), Hardware("cpu", 8, False, host_gib=8), 1)
 
 
-def test_a_teacher_that_fills_its_device_gets_the_same_corpora_and_stages(assets, tmp_path, caplog):
-    auto = {"tokens": "2k", "calibrate": False}
-    roomy = resolved(assets, tmp_path / "roomy", auto=auto)
-    assert "does not fit one device" not in caplog.text
-    tight = resolved(assets, tmp_path / "tight", auto=auto, memory={"gib": 1e-4})
-    assert "does not fit one device" in caplog.text
-    assert (list(tight.data.corpora), tight.stages) == (list(roomy.data.corpora), roomy.stages)
-    assert Path(tight.data.corpora["auto-text"].source[0]).read_text()
-
-
 def test_the_text_fits_the_short_samples_so_that_questions_meet_their_passages(assets, tmp_path, monkeypatch):
     monkeypatch.setattr(SyntheticGenerator, "generate", lambda generator, *_: [{"text": str(generator._length)}])
     recipe = resolved(assets, tmp_path)

@@ -3,23 +3,23 @@
 import functools
 import logging
 import textwrap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from linearard_dist import progress
 from linearard_dist.config.rope import Rope
-from linearard_dist.config.schema import Memory, Parallel
-from linearard_dist.config.stages import RelationWeights, Stage
+from linearard_dist.config.stages import RelationWeights
 from linearard_dist.data.vocabulary import Vocabulary
-from linearard_dist.extend.auto_recipe import ANCHOR_LOSS
 from linearard_dist.extend.calibration.learning_rate import choose_learning_rate
+from linearard_dist.extend.calibration.memory import plan_for_probe
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.relation_weights import choose_relation_weights
 from linearard_dist.extend.calibration.scaling import choose_scaling
 from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.scaling import Scalings
-from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.planning.plan import Plan
-from linearard_dist.planning.planner import choose_plan
 
 # The searches for the scaling and the rate cost as much as training on about a hundred short sequences. A run that has
 # fewer than this keeps the defaults.
@@ -40,6 +40,7 @@ class Calibration(NamedTuple):
 def calibrate(
     model: Any,
     plan: Plan,
+    devices: Sequence[torch.device],
     scalings: Scalings,
     text: CalibrationText,
     vocabulary: Vocabulary,
@@ -49,26 +50,22 @@ def calibrate(
     """Measure the scaling, the relations' weights and the learning rate. Each builds on those before it.
 
     Args:
-        model: the base model on its device, in the plan's precision. It is of no use afterwards.
+        model: the base model on `devices`, in the plan's precision. It is of no use afterwards.
         plan: of the recipe with the default choices.
+        devices: that of each rank whose memory is used. The probe must fit them.
         scalings: those that the request allows.
         text: to measure on.
         vocabulary: the tokens that drills are made of.
         lr_guess: where the search for the rate begins, or None if the user has set the rate.
-        separate_teacher: the recipe's `teacher` on the same device, if it has one. It is of no use afterwards either.
+        separate_teacher: the recipe's `teacher` on the same devices, if it has one. It is of no use afterwards either.
     """
     scaling = plan.recipe.rope
     length = len(text.windows[0])
-    one_rank = _plan_for_one_rank(plan, length)
-    if not one_rank.training_fits:
-        log.warning("Not calibrated, since one device cannot train this model: the recipe has its default choices")
-        return Calibration(scaling)
-
     searches = plan.recipe.tokens >= MIN_SEQUENCES_FOR_SEARCH * length
     held_out = text.windows[:HELD_OUT_WINDOWS]
     training = text.windows[HELD_OUT_WINDOWS:]
     with progress.phase("Calibrating"):
-        probe = Probe(model, one_rank, separate_teacher)
+        probe = Probe(model, plan_for_probe(plan, devices), separate_teacher)
         if not searches:
             log.info("Scaling and learning rate: the defaults, since measuring them would outweigh so short a run.")
         elif not plan.recipe.is_repair:
@@ -88,10 +85,3 @@ def calibrate(
         lr, evidence = choose_learning_rate(trial, lr_guess, before)
         log.info("Learning rate: %g. In %d steps, the KL went from %.3f to %s.", lr, len(training), before, evidence)
     return Calibration(scaling, weights, lr)
-
-
-def _plan_for_one_rank(plan: Plan, length: int) -> Plan:
-    stage = Stage.model_validate({"seq_len": length, "steps": 1, "lr": 1, "loss": ANCHOR_LOSS})
-    keys = {"stages": (stage,), "parallel": Parallel(), "memory": Memory(gib=plan.recipe.memory.gib), "deepspeed": None}
-    recipe = with_losses_for_teacher(plan.recipe.model_copy(update=keys), plan.spec)
-    return choose_plan(recipe, 1, plan.hardware._replace(nodes=()), plan.spec)

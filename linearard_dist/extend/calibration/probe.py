@@ -1,4 +1,4 @@
-"""`Probe`: the teacher and a throwaway student on one device, for the short measurements of calibration.
+"""`Probe`: the teacher and a throwaway student in one process, for the short measurements of calibration.
 
 It runs the job's own forward pass and losses, but with plain PyTorch in place of ZeRO-3. So a calibration comes out the
 same under every launcher and layout.
@@ -34,9 +34,9 @@ class Probe:
     """Throughout, a window is [T] token ids at plain positions.
 
     Args:
-        model: the base model on its device. It is patched and trained in place.
+        model: the base model, on its device or after `spread_layers`. It is patched and trained in place.
         plan: for one rank. It gives the trained weights, the optimizer, and the activation checkpointing.
-        separate_teacher: the recipe's `teacher` on that device, if it has one. It is patched in place.
+        separate_teacher: the recipe's `teacher`, placed alike, if it has one. It is patched in place.
     """
 
     def __init__(self, model: Any, plan: Plan, separate_teacher: Any = None) -> None:
@@ -60,7 +60,7 @@ class Probe:
             patch_teacher(teacher, spec, self._device, Tensor.detach)
         if recipe.tune.method == "lora":
             torch.manual_seed(recipe.seed)
-            with self._device:
+            with self._device:  # one random stream, wherever peft then moves each adapter
                 tuning.add_lora(model, spec.projections, recipe.tune.model_copy(update={"dropout": 0.0}))
         backend = choose_backend(recipe.attention, self._device, plan.dtype)
         self._teacher = Decoder(teacher, spec.teacher, backend)
@@ -133,12 +133,13 @@ class Probe:
             logit=0,
             transform=self._spec.logit_transform,
         )
-        return cross_entropy.item() / len(labels)
+        return cross_entropy.item() / max(len(labels), 1)  # a very short window has no room for a drill
 
     def gradient_norm(self, loss: Tensor) -> float:
         """The norm of a loss's gradient in the trained weights."""
         gradients = torch.autograd.grad(loss, self._weights, allow_unused=True)
-        norms = [gradient.norm(dtype=torch.float32) for gradient in gradients if gradient is not None]
+        used = [gradient for gradient in gradients if gradient is not None]
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32).to(self._device) for gradient in used]
         return torch.stack(norms).norm().item()
 
     def kl_after_training(self, lr: float, training: Iterable[np.ndarray], held_out: Collection[np.ndarray]) -> float:
