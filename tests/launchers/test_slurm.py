@@ -1,12 +1,14 @@
 """`srun python launch/train.py`, by the variables that Slurm sets."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from linearard_dist.launchers import environment, slurm
+from linearard_dist.runs import status_file
 from linearard_dist.runs.folder import RunFolder
 from tests.support import jobs
 
@@ -59,3 +61,21 @@ def test_two_tasks_make_a_job_and_the_second_gets_the_first_ones_hub(assets, rec
     assert [task.wait() for task in tasks] == [0, 0]
     assert [entry["pid"] for entry in jobs.ranks(RunFolder(tmp_path / "run"))] == [task.pid for task in tasks]
     jobs.assert_agree(RunFolder(tmp_path / "run"), local_run)
+
+
+def test_the_batch_script_requeues_a_job_that_is_signalled_while_the_teacher_generates(assets, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    recipe = assets.recipe_file(run.path, model="roomy", rope={"target_length": 512}, stages="auto")
+    stand_ins = {"srun": 'shift 2 && exec "$@"', "scontrol": f'echo "$@" > {tmp_path}/scontrol.log'}
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = STEP | {"SLURM_STEP_NUM_TASKS": "1", "MASTER_PORT": str(jobs.free_port())}
+    variables["PATH"] = f"{tmp_path}:{jobs.BIN}:{os.environ['PATH']}"
+    command = ["bash", "launch/train.sbatch", recipe, run.path]
+    with subprocess.Popen(command, cwd=jobs.ROOT, env=os.environ | variables, stdout=subprocess.PIPE) as script:
+        assert any(b"Generating" in line for line in script.stdout)
+        os.kill(status_file.load_launch(run)["pid"], signal.SIGTERM)
+        script.communicate()
+    assert not run.recipe.exists()
+    assert (tmp_path / "scontrol.log").read_text() == "requeue 7\n"
