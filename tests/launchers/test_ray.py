@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -10,7 +11,7 @@ import pytest
 
 import linearard_dist as ld
 from linearard_dist.launchers import process
-from linearard_dist.runs import checkpoints, listing
+from linearard_dist.runs import checkpoints, listing, status_file
 from linearard_dist.runs.folder import RunFolder
 from tests.support import jobs
 from tests.support.ray_cluster import HEAD, Cluster
@@ -83,39 +84,68 @@ def test_an_entrypoint_that_holds_gpus_runs_on_them(assets, tmp_path, monkeypatc
     assert calls == ["supervisor:supervise", "ray_train:run"]
 
 
-def test_extend_jobs_take_turns_and_a_stopped_one_ends_as_if_uninterrupted(cluster, assets, tmp_path):
+@contextlib.contextmanager
+def in_a_long_step(run):
+    """Holds up the teacher, and so the student."""
+    teacher = jobs.ranks(run)[1]["pid"]
+    os.kill(teacher, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(teacher, signal.SIGCONT)
+
+
+def test_extend_jobs_take_turns_and_a_stopped_one_ends_as_if_uninterrupted(cluster, assets, tmp_path, monkeypatch):
     working_dir, runs = tmp_path / "mine", tmp_path / "runs"
     working_dir.mkdir()
     shutil.copy(assets.text, working_dir / "text.jsonl")
-    words = ["extend", str(assets.model("roomy")), "--to", "512", "--tokens", "40k", "--data", "text.jsonl"]
-    words += ["auto.calibrate=false", "eval.enabled=false", "checkpoint.every=0", *jobs.layout(1, 1)]  # 2 of 3 CPUs
+    model = str(assets.model("roomy"))
+    keys = ["auto.calibrate=false", "eval.enabled=false", *jobs.layout(1, 1)]  # 2 of 3 CPUs
+    command = ["linearard", "extend", model, "--to", "512", "--tokens", "40k", "--data", "text.jsonl", *keys]
 
-    def submit(name, run):
-        return cluster.submit_command(name, working_dir, "linearard", *words, "--output", str(runs / run))
+    def submit(name):
+        by_time = "checkpoint={every: 1000, minutes: 0.005}"
+        return cluster.submit_command(name, working_dir, *command, by_time, "--require", "--output", str(runs / name))
 
-    def training_and_waiting():
-        entries = sorted(listing.list_runs(str(runs)), key=lambda entry: -entry["step"])
-        assert all(entry["state"] == "running" for entry in entries), entries
-        return len(entries) == 2 and entries[0]["step"] > 0 and entries
+    def first_saved():
+        return next((run for run in map(RunFolder, runs.glob("*")) if checkpoints.saved(run)), None)
 
-    finish = {name: submit(name, name) for name in ("a", "b")}
-    first, second = jobs.wait_until(training_and_waiting, pause=0.1)
-    assert (second["step"], second["steps"], second["run"]) == (0, 0, str(runs / second["ray_job"]))
-    stopped = ld.Run(first["run"])
-    cluster.stop_job(first["ray_job"])
-    _, log = finish[first["ray_job"]]()
-    assert f"Stopped on request, with a checkpoint at step {checkpoints.latest(RunFolder(stopped.path)).step}." in log
-    assert stopped.status["state"] == "stopped"
+    finish = {name: submit(name) for name in ("a", "b")}
+    run = jobs.wait_until(first_saved, pause=0.1)
+    with in_a_long_step(run):  # so that Ray kills the job, 3 seconds after asking it to stop
+        first, second = sorted(listing.list_runs(str(runs)), key=lambda entry: -entry["step"])
+        assert (first["state"], first["run"]) == ("running", str(runs / first["ray_job"]))
+        assert (second["state"], second["steps"], second["run"]) == ("running", 0, str(runs / second["ray_job"]))
+        cluster.stop_job(first["ray_job"])
+        _, log = finish[first["ray_job"]]()
+    assert "Stopped on request" not in log
+    jobs.wait_until(lambda: all(jobs.is_gone(rank["pid"]) for rank in jobs.ranks(run)), pause=0.1)
+    killed = ld.Run(run.path).status
+    assert (killed["state"], killed["error"]) == ("stopped", None)
+    saved = checkpoints.latest(run).step
 
-    # This time from a folder of the user's own, to which the workers must follow.
-    again = shlex.join(["linearard", *words, "--output", f"../runs/{first['ray_job']}", "--require"])
-    (working_dir / "again.sh").write_text(f"cd {working_dir} && {again}")
-    status, log = cluster.submit_command("again", working_dir, "sh", "again.sh")()
-    assert (status != 0, "exit code 3" in log, "Resuming after step" in log) == (True, True, True), log
-    assert (stopped.status["state"], stopped.status["ray_job"]) == ("done", "again")
     status, log = finish[second["ray_job"]]()
-    assert status == 0, log
-    jobs.assert_identical(RunFolder(first["run"]), RunFolder(second["run"]))
+    assert (status != 0, "exit code 3" in log) == (True, True), log
+    assert ld.Run(second["run"]).status["state"] == "done"
+
+    # This time from a folder of the user's own, to which the workers must follow, and with time to save.
+    again = shlex.join([*command, "checkpoint.every=0", "--output", f"../runs/{first['ray_job']}"])
+    (working_dir / "again.sh").write_text(f"cd {working_dir} && exec {again}")
+    finish_again = cluster.submit_command("again", working_dir, "sh", "again.sh", RAY_JOB_STOP_WAIT_TIME_S="120")
+    jobs.wait_until(lambda: len(jobs.figures(run)) > killed["step"], pause=0.1)
+    with in_a_long_step(run):
+        cluster.stop_job("again")
+        jobs.wait_until(lambda: (status_file.load_launch(run) or {}).get("state") == "stopped", pause=0.1)
+    _, log = finish_again()
+    stopped = ld.Run(run.path).status
+    assert f"Resuming after step {saved} " in log
+    assert f"Stopped on request, with a checkpoint at step {stopped['step']}." in log
+    assert (stopped["state"], stopped["ray_job"]) == ("stopped", "again")
+
+    monkeypatch.chdir(working_dir)
+    ld.extend(model, *keys, to=512, tokens="40k", data=["text.jsonl"], output=run.path)
+    jobs.assert_identical(run, RunFolder(second["run"]))
 
 
 def test_nodes_that_share_only_a_bucket_survive_losing_a_teacher_and_the_students_node(

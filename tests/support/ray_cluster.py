@@ -18,6 +18,18 @@ import psutil
 from tests.support import jobs, s3
 
 HEAD = "127.0.0.2"
+# With Ray's defaults, metrics and events take a third of a core for as long as the cluster lives.
+NO_MONITORING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_ray_event": "0",
+    "RAY_enable_core_worker_ray_event_to_aggregator": "0",
+    "RAY_event_stats": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+}
 
 
 class Cluster:
@@ -31,6 +43,7 @@ class Cluster:
         inherited = {key: value for key, value in os.environ.items() if not re.search("^AWS_|_proxy$", key, re.I)}
         self.environment = inherited | {
             **s3.SAFE,
+            **NO_MONITORING,
             "HOME": str(self.home),
             "PATH": f"{jobs.BIN}:{os.environ['PATH']}",
             "RAY_AUTH_MODE": "token",
@@ -38,11 +51,11 @@ class Cluster:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a node that is given no address takes loopback
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self._dashboard}",
-            "RAY_JOB_STOP_WAIT_TIME_S": "120",
             "RAY_worker_niceness": "0",  # or any other test starves them
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONUNBUFFERED": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # or each process compiles its node's copy of the checkout
         }
         subprocess.run(
             [jobs.BIN / "ray", "get-auth-token", "--generate"], env=self.environment, check=True, capture_output=True
@@ -59,7 +72,7 @@ class Cluster:
         command += f" --temp-dir {self.home}/{low}"  # nodes that share one delete each other's working directories
         environment = self.environment | {"LINEARARD_CACHE": str(self._disk), "TMPDIR": str(self._disk)}
         if address == HEAD:
-            command += f" --head --port {self._port} --dashboard-port {self._dashboard}"
+            command += f" --head --no-monitor --port {self._port} --dashboard-port {self._dashboard}"
             command += f" --ray-client-server-port {jobs.free_port()}"
             environment |= self._bucket_settings
         else:
@@ -101,9 +114,10 @@ class Cluster:
         assert f"ray {command}" in (jobs.ROOT / "docs/cluster.md").read_text()
         return self.start([*command.split(), *arguments], jobs.ROOT)
 
-    def submit_command(self, name, folder, *arguments):
-        """Run a command as the Ray job `name`, from `folder`."""
-        options = ["--submission-id", name, "--working-dir", "."]
+    def submit_command(self, name, folder, *arguments, **variables):
+        """Run a command as the Ray job `name`, from `folder` and with these environment variables."""
+        runtime_env = json.dumps({"env_vars": variables})
+        options = ["--submission-id", name, "--working-dir", ".", "--runtime-env-json", runtime_env]
         return self.start(["job", "submit", *options, "--", *arguments], folder)
 
     def start(self, words, folder):
@@ -115,7 +129,8 @@ class Cluster:
         return lambda: (process.wait(), Path(log.name).read_text())
 
     def stop_job(self, name):
-        subprocess.run([jobs.BIN / "ray", "job", "stop", name], env=self.environment, check=True, capture_output=True)
+        command = [jobs.BIN / "ray", "job", "stop", "--no-wait", name]
+        subprocess.run(command, env=self.environment, check=True, capture_output=True)
 
     def close(self):
         for address in reversed(list(self._nodes)):
