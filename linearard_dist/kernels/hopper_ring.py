@@ -5,6 +5,8 @@ and multiply them with each tile, the far rows. The groups start their matrix pr
 those of one group overlap the exponentials of the other. Padding must arrive as zeros.
 """
 
+import functools
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -51,13 +53,15 @@ def new_ring(tiles, SLOTS: gl.constexpr, VECTORS: gl.constexpr):
 
 
 @gluon.jit
-def stream(ring, tiles_s, tiles_t, vectors, route, VECTORS: gl.constexpr):
-    """Fill the ring with tiles `low` to `high` of `members` heads in turn, and with as many planes of `vectors`."""
+def fill(ring, tiles_s, tiles_t, vectors, route, step, VECTORS: gl.constexpr):
+    """Fill the ring with tiles `low` to `high` of `members` heads in turn, and with as many planes of `vectors`.
+
+    `step` counts the tiles that the ring has had before. Returns the new count.
+    """
     tile_s, tile_t, columns, filled, free, _ = ring
     batch, head, members, low, high, vector_start, padded, plane = route
     SLOTS: gl.constexpr = tile_s.shape[0]
     WALK: gl.constexpr = tile_s.shape[3]
-    step = 0
     for member in range(members):
         for start in range(low * WALK, high * WALK, WALK):
             slot = step % SLOTS
@@ -70,6 +74,13 @@ def stream(ring, tiles_s, tiles_t, vectors, route, VECTORS: gl.constexpr):
                 index = vector_start + member * padded + n * plane + start
                 _copy_in(vectors, [index], done, columns.index(slot * VECTORS + n))
             step += 1
+    return step
+
+
+@gluon.jit
+def stream(ring, tiles_s, tiles_t, vectors, route, VECTORS: gl.constexpr):
+    """The producer of a kernel with one route."""
+    fill(ring, tiles_s, tiles_t, vectors, route, gl.to_tensor(0), VECTORS)
 
 
 @gluon.jit
@@ -94,8 +105,8 @@ def load_own(ring, base, strides, batch, head, first, length, D: gl.constexpr, P
 
 
 @gluon.jit
-def start_logits(ring, own_s, own_t, first, step):
-    """Wait for a tile and for the group's turn, and start both products. The teacher's is done on return."""
+def start_logits(ring, own_s, own_t, first, step, IN_TURN: gl.constexpr):
+    """Wait for a tile, and `IN_TURN` for the group's turn, and start both products. The teacher's is then done."""
     tile_s, tile_t, _, filled, _, turn = ring
     group = first // GROUP_ROWS & 1
     SLOTS: gl.constexpr = tile_s.shape[0]
@@ -106,11 +117,13 @@ def start_logits(ring, own_s, own_t, first, step):
     blank = gl.zeros([GROUP_ROWS, WALK], gl.float32, product_layout(WALK))
     far_t = tile_t.index(slot).reshape([WALK, WIDTH])
     far_s = tile_s.index(slot).reshape([WALK, WIDTH])
-    mbarrier.wait(turn.index(group), (step ^ group ^ 1) & 1)
+    if IN_TURN:
+        mbarrier.wait(turn.index(group), (step ^ group ^ 1) & 1)
     t = hopper.warpgroup_mma(own_t, far_t.permute((1, 0)), blank, use_acc=False, is_async=True)
     s = hopper.warpgroup_mma(own_s, far_s.permute((1, 0)), blank, use_acc=False, is_async=True)
     t = hopper.warpgroup_mma_wait(1, deps=[t])
-    mbarrier.arrive(turn.index(group ^ 1))
+    if IN_TURN:
+        mbarrier.arrive(turn.index(group ^ 1))
     return s, t, far_s, slot
 
 
@@ -141,11 +154,23 @@ def weighted_softmax(logits, mine, ring, slot, ahead, scale2, MODEL: gl.constexp
     return as_query + as_key if AS_QUERY and AS_KEY else as_query if AS_QUERY else as_key
 
 
+@functools.lru_cache(256)
+def _is_aligned(head_dim: int, strides: tuple[int, ...]) -> bool:
+    return head_dim > 32 and strides[3] == 1 and all(step > 0 and step % 8 == 0 for step in (*strides[:3], head_dim))
+
+
+def suits_tma(x: Tensor) -> bool:
+    """Return whether the ring can stream this tensor, [batch, heads, T, D], without a copy."""
+    return x.element_size() == 2 and x.data_ptr() % 16 == 0 and _is_aligned(x.shape[3], x.stride())
+
+
 def tile_descriptor(x: Tensor, walk: int, width: int) -> Descriptor:
+    """Describe tiles of `walk` rows of one head, padded with zeros to `width` columns."""
     return Descriptor(x, x.shape, x.stride(), [1, 1, walk, width], _TILE_LAYOUT)
 
 
 def vector_descriptor(x: Tensor | None, walk: int) -> Descriptor | None:
+    """Describe runs of `walk` numbers of a contiguous fp32 tensor."""
     if x is None:
         return None
     return Descriptor(x, [x.numel()], [1], [walk], _VECTOR_LAYOUT.value)

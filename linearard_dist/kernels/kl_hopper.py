@@ -4,7 +4,6 @@ The arithmetic and the launchers' arguments are those of `kl_triton`, where the 
 taken. Each block of rows sums its own gradient, so every run gives the same bits.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ from linearard_dist.kernels.hopper_ring import (
     product_layout,
     start_logits,
     stream,
+    suits_tma,
     tile_descriptor,
     vector_descriptor,
     weighted_softmax,
@@ -50,29 +50,49 @@ BACKWARD_TILINGS = {64: Tiling(128, 4), 128: Tiling(64, 4), 256: Tiling(32, 3, p
 
 
 @gluon.jit
+def _by_lane(tile):
+    """[rows, pairs, 4, 2]. Four threads share a row, and the third axis says which of them holds an entry."""
+    return tile.reshape([GROUP_ROWS, tile.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
+def _lane_sum(x):
+    return gl.sum(gl.sum(x, 3), 1)
+
+
+@gluon.jit
 def _exponents(logits, top, ring, first, step, scale2, hidden, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):
-    """Logits in base 2 less the row's new top, and that top."""
+    """Logits in base 2 less the lane's new top, by lane, and that top."""
     if MASKED:
         logits = gl.fma(load_vector(ring, step % ring[0].shape[0]), hidden, logits)
     if DIAGONAL:
         logits = gl.where(columns_ahead(first, step, logits.shape[1]) <= 0, logits, hidden)
-    top = gl.maximum(top, gl.max(logits, 1) * scale2)
-    return gl.fma(logits, scale2, -top[:, None]), top
+    logits = _by_lane(logits)
+    top = gl.maximum(top, gl.max(gl.max(logits, 3), 1) * scale2)
+    return gl.fma(logits, scale2, -top.expand_dims(1).expand_dims(3)), top
+
+
+@gluon.jit
+def _rescaled(state, new_s, new_t):
+    """The three sums of `state`, relative to these higher tops."""
+    top_s, top_t, sum_s, sum_t, gap = state
+    shift_s = top_s - new_s
+    shift_t = top_t - new_t
+    decay = gl.exp2(shift_t)
+    return sum_s * gl.exp2(shift_s), sum_t * decay, decay * (gap + sum_t * (shift_t - shift_s))
 
 
 @gluon.jit
 def _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):
-    top_s, top_t, sum_s, sum_t, gap = state
-    s, t, _, slot = start_logits(ring, own_s, own_t, first, step)
-    xt, new_t = _exponents(t, top_t, ring, first, step, scale2, hidden, MASKED, DIAGONAL)
+    """Each thread keeps an online softmax of its own columns, [rows, 4], so no step exchanges between threads."""
+    s, t, _, slot = start_logits(ring, own_s, own_t, first, step, True)
+    xt, top_t = _exponents(t, state[1], ring, first, step, scale2, hidden, MASKED, DIAGONAL)
     s = hopper.warpgroup_mma_wait(0, deps=[s])
-    xs, new_s = _exponents(s, top_s, ring, first, step, scale2, hidden, MASKED, DIAGONAL)
+    xs, top_s = _exponents(s, state[0], ring, first, step, scale2, hidden, MASKED, DIAGONAL)
     ps, pt = gl.exp2(xs), gl.exp2(xt)
     mbarrier.arrive(ring[4].index(slot))
-    shift_s, shift_t = top_s - new_s, top_t - new_t
-    decay = gl.exp2(shift_t)
-    gap = decay * (gap + sum_t * (shift_t - shift_s)) + gl.sum(pt * (xt - xs), 1)
-    return new_s, new_t, sum_s * gl.exp2(shift_s) + gl.sum(ps, 1), sum_t * decay + gl.sum(pt, 1), gap
+    sum_s, sum_t, gap = _rescaled(state, top_s, top_t)
+    return top_s, top_t, sum_s + _lane_sum(ps), sum_t + _lane_sum(pt), gap + _lane_sum(pt * (xt - xs))
 
 
 @gluon.jit
@@ -80,11 +100,10 @@ def _forward_group(ring, job, route, first, D: gl.constexpr, MASKED: gl.constexp
     qs, qt, qs_strides, qt_strides, padding, kl, stats, head, pair, length, scale2 = job
     batch, _, _, _, count, _, padded, plane = route
     WALK: gl.constexpr = ring[0].shape[3]
-    DOWN: gl.constexpr = gl.SliceLayout(1, product_layout(WALK))
     own_s = load_own(ring, qs, qs_strides, batch, head, first, length, D, PARKED > 0)
     own_t = load_own(ring, qt, qt_strides, batch, head, first, length, D, PARKED > 1)
     hidden = FAR_BELOW / gl.maximum(scale2, 1.0)  # finite when scaled
-    zero = gl.zeros([GROUP_ROWS], gl.float32, DOWN)
+    zero = _lane_sum(_by_lane(gl.zeros([GROUP_ROWS, WALK], gl.float32, product_layout(WALK))))
     floor = zero + hidden * scale2 * 0.5  # above hidden logits, which thus weigh nothing even before a visible one
     state = (floor, floor, zero, zero, zero)
     for step in range(first // WALK):
@@ -92,8 +111,11 @@ def _forward_group(ring, job, route, first, D: gl.constexpr, MASKED: gl.constexp
     for step in range(first // WALK, count):
         state = _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED, True)
 
-    top_s, top_t, sum_s, sum_t, gap = state
-    rows = first + gl.arange(0, GROUP_ROWS, DOWN)
+    top_s = gl.max(state[0], 1)
+    top_t = gl.max(state[1], 1)
+    sum_s, sum_t, gap = _rescaled(state, top_s[:, None], top_t[:, None])
+    sum_s, sum_t, gap = gl.sum(sum_s, 1), gl.sum(sum_t, 1), gl.sum(gap, 1)
+    rows = first + gl.arange(0, GROUP_ROWS, top_s.type.layout)
     real = rows < length
     if MASKED:
         real &= gl.load(padding + batch * padded + rows) == 0
@@ -137,7 +159,7 @@ def _backward_zone(ring, own, total, low, high, lead, AS_QUERY: gl.constexpr, AS
     """Add tiles `low` to `high` to the gradient. The ring's count of steps is `lead` more than a tile's number."""
     own_s, own_t, mine, first, scale2 = own
     for tile in range(low, high):
-        s, t, far_s, slot = start_logits(ring, own_s, own_t, first, lead + tile)
+        s, t, far_s, slot = start_logits(ring, own_s, own_t, first, lead + tile, True)
         ahead = columns_ahead(first, tile, t.shape[1]) if DIAGONAL else None
         pt = weighted_softmax(t, mine, ring, slot, ahead, scale2, 1, AS_QUERY, AS_KEY)
         s = hopper.warpgroup_mma_wait(0, deps=[s])
@@ -214,16 +236,10 @@ _launch_forward = Launcher(_forward, maxnreg=168)
 _launch_backward = Launcher(_backward, maxnreg=168)
 
 
-@functools.lru_cache(256)
-def _fits(shape: torch.Size, strides: tuple[int, ...]) -> bool:
-    batch, heads, length, head_dim = shape
-    aligned = strides[3] == 1 and all(step > 0 and step % 8 == 0 for step in (*strides[:3], head_dim))
-    return aligned and head_dim > 32 and 4 * batch * heads * padded_length(length) < 2**31
-
-
 def supports(x: Tensor) -> bool:
-    """Return whether TMA can read this tensor without a copy, and its statistics fit 32-bit offsets."""
-    return x.element_size() == 2 and x.data_ptr() % 16 == 0 and _fits(x.shape, x.stride())
+    """Return whether the ring can stream this tensor, and its statistics fit 32-bit offsets."""
+    batch, heads, length, _ = x.shape
+    return suits_tma(x) and 4 * batch * heads * padded_length(length) < 2**31
 
 
 def _padding(mask: Tensor, stats: Tensor) -> Tensor:

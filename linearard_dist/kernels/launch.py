@@ -1,4 +1,4 @@
-"""Kernel launches with little host overhead. Every use of Triton's private parts is in this file.
+"""Every use of Triton's private parts: kernel launches with little host overhead, and TMA's reduction.
 
 With a small model, or a KL of few tokens, the GPU would otherwise wait for Triton's Python dispatch.
 """
@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
+from triton._C.libtriton import ir
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 MAX_CACHED = 256
@@ -17,6 +19,13 @@ class Descriptor(TensorDescriptor):
 
     def __post_init__(self) -> None:
         pass
+
+
+@builtin
+def tma_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    """In a kernel: add a tile in shared memory to global memory, atomically. Gluon has only the plain store."""
+    indices = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, indices, source.handle)
 
 
 def pointer_traits(*tensors: Tensor) -> Hashable:

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from linearard_dist.errors import InputError, first_line
+from linearard_dist.kernels.devices import is_hopper, kernel_module
 from linearard_dist.ops.documents import Documents
 from linearard_dist.ops.elementwise import soft_cap
 
@@ -181,9 +182,10 @@ def grouped_attention(
     softmax covers both. `cap` is the soft cap on the logits, if the model has one.
     """
     if v.is_cuda and not cap:
-        from linearard_dist.kernels import grouped_attention as kernel
-
-        return kernel.forward(q_near, k_near, q_far, k_far, v, near)
+        inputs = (q_near, k_near, q_far, k_far, v)
+        if is_hopper(v.device) and kernel_module("grouped_hopper").supports(*inputs):
+            return kernel_module("grouped_hopper").forward(*inputs, near)
+        return kernel_module("grouped_attention").forward(*inputs, near)
 
     _, _, length, head_dim = q_near.shape
     block_rows = _block_rows(q_near)

@@ -6,31 +6,26 @@ the backward pass two autograd nodes and a launch. Its mean counts padded rows t
 """
 
 import contextlib
-import functools
-import importlib
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from linearard_dist.kernels import kl_chunked, kl_stats
-
-
-@functools.cache
-def _modules(device: torch.device) -> tuple[Any, Any]:
-    """Return the portable Triton kernels, and Hopper's or None. Triton is imported only here, when it is needed."""
-    portable = importlib.import_module("linearard_dist.kernels.kl_triton")
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
-        return portable, importlib.import_module("linearard_dist.kernels.kl_hopper")
-    return portable, None
+from linearard_dist.kernels.devices import is_hopper, kernel_module
 
 
 def _kernels(qs: Tensor, ks: Tensor | None, qt: Tensor, kt: Tensor | None, causal: bool) -> Any:
-    portable, hopper = _modules(qs.device)
     tensors = (qs, qt) if ks is None else (qs, ks, qt, kt)
-    if hopper and causal and all(map(hopper.supports, tensors)):
-        return hopper
-    return portable
+    if causal and is_hopper(qs.device) and all(map(kernel_module("kl_hopper").supports, tensors)):
+        return kernel_module("kl_hopper")
+    return kernel_module("kl_triton")
+
+
+def _takes_triangle(kernels: Any, qs: Tensor, ks: Tensor | None) -> bool:
+    if ks is not None or kernels is kernel_module("kl_triton") or torch.are_deterministic_algorithms_enabled():
+        return False
+    return kernel_module("kl_triangle").is_faster(qs)
 
 
 def _context(x: Tensor, triton: bool) -> contextlib.AbstractContextManager[Any]:
@@ -94,6 +89,8 @@ def _backward(
             return [dq.to(qs.dtype), dk.to(qs.dtype)]
         kernels = _kernels(qs, ks, qt, kt, causal)
         stats, factor = kl_stats.weighted(stats, upstream, mask)
+        if _takes_triangle(kernels, qs, ks):
+            return [kernel_module("kl_triangle").backward(qs, qt, stats, factor, gain, scale)]
         shared = (stats, factor, gain, mask, causal, scale)
         grads = [kernels.backward(queries, keys, *shared, as_query=True, as_key=ks is None)]
         if ks is not None:

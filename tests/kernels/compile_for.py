@@ -14,7 +14,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from linearard_dist.kernels import elementwise, grouped_attention, kl_hopper, kl_stats, kl_triton, vocabulary
+from linearard_dist.kernels import (
+    elementwise,
+    grouped_attention,
+    grouped_hopper,
+    kl_hopper,
+    kl_stats,
+    kl_triangle,
+    kl_triton,
+    vocabulary,
+)
 
 
 class AbsentGpu:
@@ -56,6 +65,9 @@ def launch_all(capability):
         if capability == 90 and kl_hopper.supports(x):
             kl_hopper.forward(x, x, x, x, padding, True, 1.0)
             kl_hopper.backward(*saved, as_query=True, as_key=True)
+            if head_dim == 128:
+                grouped_hopper.forward(x, x, x, x, x, 64)
+                kl_triangle.backward(x, x, stats, torch.ones(()), 1.0, 1.0)
             if padding is not None:
                 kl_hopper.backward(*saved, as_query=True, as_key=False)
                 kl_hopper.backward(*saved, as_query=False, as_key=True)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+HOPPER_KERNELS = {"kl_hopper._backward", "kl_triangle._backward", "grouped_hopper._attend"}
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():
@@ -25,7 +26,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper():
             "elementwise._rotate",
             "vocabulary._losses",
         } <= names
-        assert ("kl_hopper._backward" in names) == (capability == 90)
+        assert (names >= HOPPER_KERNELS) == (capability == 90)
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
             assert kernel["stack"] <= 1024, f"heavy register spills: {kernel}"

@@ -65,6 +65,18 @@ def test_grouped_attention(kernel_device, near, half, monkeypatch):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 80, 128])
+def test_grouped_attention_on_the_fastest_kernel(head_dim):
+    torch.manual_seed(0)
+    for length, near in [(1, 1), (300, 37), (1024, 256), (1300, 1), (1300, 400), (1300, 2000)]:
+        queries = torch.randn(2, 2, length, 6, head_dim).bfloat16().transpose(2, 3)
+        keys_and_values = torch.randn(3, 2, length, 2, head_dim).bfloat16().transpose(2, 3)
+        expected = attention.grouped_attention(*queries.float(), *keys_and_values.float(), near=near)
+        result = attention.grouped_attention(*queries.cuda(), *keys_and_values.cuda(), near=near)
+        assert dense.relative_error(result.cpu(), expected.double()) < 5e-3, (length, near)
+
+
 @pytest.mark.parametrize(("lm", "logit", "masked"), [(1, 0, False), (0, 2.0, False), (0.5, 3.0, True)])
 @pytest.mark.parametrize("half", [False, True])
 def test_vocabulary_losses(kernel_device, lm, logit, masked, half):

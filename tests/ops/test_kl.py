@@ -1,5 +1,7 @@
+import importlib
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -111,6 +113,50 @@ def test_triton_matches_the_dense_formula_in_the_interpreter(case, dtype):
 )
 def test_triton_matches_the_dense_formula_on_a_gpu(dtype, case):
     check("auto", "cuda", dtype, **case)
+
+
+@pytest.fixture
+def triangle(monkeypatch):
+    """Sends short input to the triangular backward pass, in launches of a few heads. Returns a spy on that pass."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    kl_triangle = importlib.import_module("linearard_dist.kernels.kl_triangle")
+    monkeypatch.setattr(kl_triangle, "MIN_LENGTH", 1)
+    monkeypatch.setattr(kl_triangle, "MAX_SUM_BYTES", 3 * 1024 * 128 * 4)
+    monkeypatch.setattr(kl_triangle, "backward", spy := mock.Mock(wraps=kl_triangle.backward))
+    return spy
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "case"),
+    [
+        (torch.bfloat16, {"length": 1024, "dim": 128}),
+        (torch.bfloat16, {"length": 1001, "dim": 128, "padding": "left", "strided": True}),
+        (torch.bfloat16, {"length": 4200, "dim": 128, "padding": "right"}),
+        (torch.bfloat16, {"length": 333, "dim": 80, "padding": "holes"}),
+        (torch.bfloat16, {"length": 1, "dim": 128}),
+        (torch.float16, {"length": 515, "dim": 96}),
+    ],
+    ids=str,
+)
+def test_the_triangular_backward_pass_matches_the_dense_formula(triangle, dtype, case):
+    check("auto", "cuda", dtype, **case)
+    assert triangle.call_count == 1
+
+
+@pytest.mark.gpu
+def test_deterministic_algorithms_repeat_where_the_triangular_pass_would_run(triangle):
+    pair = near_pair(1, 4, 8192, 128, device="cuda", dtype=torch.bfloat16)
+    fast = value_and_gradient(*pair)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (value_and_gradient(*pair) for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert triangle.call_count == 1
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+    assert dense.relative_error(fast[1], first[1].double()) < GRADIENT_TOLERANCE[torch.bfloat16]
 
 
 def value_and_gradient(student, teacher, function=relation_kl, **options):
@@ -326,15 +372,16 @@ def test_chunked_memory_is_linear_and_the_import_is_light():
 
 
 @pytest.mark.gpu
-def test_triton_memory_is_linear():
+@pytest.mark.parametrize(("dim", "inputs"), [(64, 1.25), (128, 3.25)])  # the second has fp32 sums on Hopper
+def test_triton_memory_is_linear(dim, inputs):
     peaks = []
     for length in (8192, 32768):
-        pair = near_pair(1, 2, length, 128, device="cuda", dtype=torch.bfloat16)
+        pair = near_pair(1, 2, length, dim, device="cuda", dtype=torch.bfloat16)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         value_and_gradient(*pair)
         peaks.append(torch.cuda.max_memory_allocated() - before)
-    assert peaks[1] <= 4 * peaks[0] < 5 * pair[0].nbytes / 4
+    assert peaks[1] <= 4 * peaks[0] < inputs * pair[0].nbytes
 
 
 @pytest.mark.gpu
