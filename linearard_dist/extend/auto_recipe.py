@@ -33,8 +33,10 @@ LORA_ABOVE_PARAMETERS = 3e9
 LORA_RANK = 256
 
 SHORT_LOSS = {"relation": 1, "logit": 3, "lm": 1}
-LONG_LOSS = {"relation": 0.5, "lm": 1}
+LONG_LOSS = {"relation": 0.5, "logit": 6, "lm": 1}
 ANCHOR_LOSS = {"relation": 0.5, "logit": 8}
+ANCHOR_HIDDEN_WEIGHT = 25
+ANCHOR_HIDDEN_DEPTHS = (0.25, 0.5, 0.7, 0.9)  # of the layers whose outputs `hidden` aligns
 QUIZ_LOSS = {"logit": 2, "lm": 10}
 RECORDS_LOSS = {"logit": 1, "lm": 5}
 ANCHOR_WEIGHTS = {AUTO_CODE: 3, AUTO_TEXT: 1, AUTO_CHAT: 6}
@@ -110,7 +112,12 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
     skip = {"share": 0.85, "far": 0.25, "reach": min(spec.target_length + length // 2, spec.reach)}
     built_in = {AUTO_CODE, *measured.synthetic_sources}
 
-    anchor: Keys = {"batch": BATCH, "loss": ANCHOR_LOSS, "relation_weights": measured.relation_weights}
+    anchor: Keys = {
+        "batch": BATCH,
+        "loss": ANCHOR_LOSS | {"hidden": ANCHOR_HIDDEN_WEIGHT},
+        "hidden_layers": sorted({int(depth * spec.layers) for depth in ANCHOR_HIDDEN_DEPTHS}),
+        "relation_weights": measured.relation_weights,
+    }
     mix = [anchor]
     if AUTO_QUIZ in built_in:
         mix.append({"batch": 1, "loss": QUIZ_LOSS, "corpora": {AUTO_QUIZ: 1}})
@@ -161,6 +168,7 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
         "lr": two_digits(LONG_LR_RATIO * lr),
         "warmup": min(long_steps // 4, 2),
         "loss": LONG_LOSS,
+        "long_teacher": {"near": max(spec.teacher.native_length // 2, 1)},
         "drills": {"per_4k": 8, "text_weight": 6},
     }
     return [both | short, both | long]  # short steps after the long ones would undo part of their retrieval

@@ -1,6 +1,5 @@
-"""Adapts the losses of an automatic recipe to a separate teacher."""
+"""Leaves out those losses of an automatic recipe that its teacher cannot serve."""
 
-import math
 from typing import Any
 
 from linearard_dist.config.schema import Recipe
@@ -8,21 +7,17 @@ from linearard_dist.config.stages import Stage
 from linearard_dist.losses import SAME_SHAPE_TERMS
 from linearard_dist.models.spec import ModelSpec, window_of_every_layer
 
-LONG_LOGIT_WEIGHT = 1
-
 
 def with_losses_for_teacher(recipe: Recipe, spec: ModelSpec) -> Recipe:
-    """Return `recipe` with the terms that its teacher can serve. Without a separate teacher, nothing changes.
+    """Return `recipe` with the terms that its teacher can serve.
 
-    A teacher of another shape has only `logit` to give. The rule leaves that term out of the long batches, for which
-    the base model would need grouped positions. It is added there if the teacher's attention covers them.
+    A teacher of another shape has only `logit` to give, and only within its native length. A teacher with a sliding
+    window in every layer gives no `logit` in a long stage beyond it, since it would teach to ignore far text.
     """
-    if spec.separate_teacher is None:
-        return recipe
     stages = []
     for stage in recipe.stages:
-        keys = stage.model_dump(exclude_none=True)
-        for batch in (keys, *keys["mix"]):
+        keys = stage.model_dump(exclude_unset=True)
+        for batch in (keys, *keys.get("mix", ())):
             _adapt(batch, spec)
         stages.append(Stage.model_validate(keys))
     return recipe.model_copy(update={"stages": tuple(stages)})
@@ -30,9 +25,11 @@ def with_losses_for_teacher(recipe: Recipe, spec: ModelSpec) -> Recipe:
 
 def _adapt(batch: dict[str, Any], spec: ModelSpec) -> None:
     loss = batch["loss"]
-    is_distilled = any(loss[name] for name in SAME_SHAPE_TERMS)
-    reach = min(spec.teacher.native_length, window_of_every_layer(spec.teacher.teacher_config) or math.inf)
-    if is_distilled and not loss["logit"] and batch["seq_len"] <= reach:
-        loss["logit"] = LONG_LOGIT_WEIGHT
+    length = batch["seq_len"]
+    window = window_of_every_layer(spec.teacher.teacher_config)
+    is_beyond_reach = bool(window and length > window)
     if not spec.teacher_has_same_shape:
         loss.update(dict.fromkeys(SAME_SHAPE_TERMS, 0))
+        is_beyond_reach |= length > spec.teacher.native_length
+    if is_beyond_reach and length > spec.native_length:
+        loss["logit"] = 0
