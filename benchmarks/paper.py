@@ -1,8 +1,7 @@
 """Compare the paper's loss with others where the paper uses it: on a model that linear scaling has damaged.
 
 Each loss gets the two stages of `paper-smollm2-135m`, with its own short stage and the same long one, and is judged
-after each. Its learning rate is the best of a sweep, by its own training loss after an eighth of the short stage. The
-last row repairs the result of CPT alone from its original, by `linearard extend --teacher`.
+after each. Its learning rate is the best of a sweep, by its own training loss after an eighth of the short stage.
 """
 
 import argparse
@@ -21,12 +20,11 @@ from linearard_dist.runs.history import read_metrics
 RECIPE = "paper-smollm2-135m"
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 SWEEP_SHARE = 8  # a trial has one in so many of the short stage's steps
-CPT = "CPT alone"
 SHORT_STAGES = {
     "relation, all layers": {"loss": {"relation": 1}, "layers": "all"},
     "relation, final layer": {"loss": {"relation": 1}, "layers": "final"},
     "logit": {"loss": {"logit": 1}},
-    CPT: {"loss": {"lm": 1}},
+    "CPT alone": {"loss": {"lm": 1}},
 }
 
 
@@ -76,22 +74,12 @@ def measure_loss(label: str, rates: list[float], setup: Setup) -> list[Tree]:
     return [describe_run(name, run_of(name, setup.runs)) for name in (before, label)]
 
 
-def measure_repair(setup: Setup, keys: list[str]) -> Tree:
-    damaged = run_of(CPT, setup.runs)
-    label = f"{CPT}, repaired"
-    run = run_of(label, setup.runs)
-    words = ["extend", str(damaged.model), f"--teacher={damaged.read_recipe().model}", f"--data=books={setup.books}"]
-    run_logged([*words, setup.questions, *keys], run)
-    return describe_run(label, run)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of text that docs/results.md describes")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=f"for {RECIPE}")
     parser.add_argument("--loss", action="append", choices=SHORT_STAGES, help="may be repeated (default: all)")
     parser.add_argument("--rate", action="append", type=float, help="for the sweep; may be repeated")
-    parser.add_argument("--repair-key", action="append", default=[], metavar="key=value", help="for the repair")
     parser.add_argument("--jobs", type=int, default=1, help="losses at once. With more than 1, set memory.gib")
     parser.add_argument("--runs", type=Path, default=Path("runs/paper"))
     parser.add_argument("--output", type=Path)
@@ -105,9 +93,6 @@ def main() -> None:
         for pair in pool.map(lambda label: measure_loss(label, rates, setup), labels):
             rows += pair
             record(arguments.output, "paper", rows)
-    if CPT in labels:
-        rows.append(measure_repair(setup, arguments.repair_key))
-        record(arguments.output, "paper", rows)
     print(table(rows))
 
 

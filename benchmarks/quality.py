@@ -25,6 +25,9 @@ from linearard_dist.runs.folder import RunFolder
 Tree = dict[str, Any]
 LEAD = "135M"
 NO_RELATION = "135M, no relation"  # the lead's resolved recipe, without that term
+DAMAGED = "linear scaling and CPT"
+REPAIRED = f"{DAMAGED}, repaired"
+BUILDS_ON = {NO_RELATION: LEAD, REPAIRED: DAMAGED}
 
 
 class Row(NamedTuple):
@@ -45,6 +48,8 @@ ROWS = {
     "CPT": Row("train cpt-smollm2-135m"),
     "LongReD": Row("train longred-smollm2-135m"),
     "the paper's recipe": Row("train paper-smollm2-135m"),
+    DAMAGED: Row("train cpt-smollm2-135m rope.type=linear stages.0.steps=64 stages.0.lr=3e-4 eval.untrained=false"),
+    REPAIRED: Row("extend --teacher HuggingFaceTB/SmolLM2-135M eval.untrained=false"),
 }
 
 
@@ -57,6 +62,8 @@ def words_of(label: str, data: Path, runs: Path) -> list[str]:
     row = ROWS[label]
     words = row.command.split()
     sources = {name: str(data / f"{name}-train.jsonl.gz") for name in row.corpora}
+    if label == REPAIRED:
+        words.insert(1, str(run_of(DAMAGED, runs).model))
     if label == NO_RELATION:
         words.append(str(write_without_relation(runs)))
     elif words[0] == "train":
@@ -140,8 +147,9 @@ def main() -> None:
     kept = json.loads(arguments.output.read_text())["results"] if arguments.output.exists() else []
     rows = {row["row"]: row for row in kept if torch.cuda.is_available()}
     asked = arguments.row or list(ROWS)
-    if NO_RELATION in asked:
-        measure(LEAD, arguments)
+    for label in asked:
+        if label in BUILDS_ON:
+            measure(BUILDS_ON[label], arguments)
 
     failed = []
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -8,6 +8,7 @@ import copy
 import functools
 import gc
 import os
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,13 @@ CASES = {  # a recipe, a shape, and overrides
 }
 ORDINARY = ("7b-4k", "8b-auto", "1.7b-auto")  # transformers has no teacher that is valid at 32K
 
+KERNEL_KINDS = {  # the first pattern that matches a kernel's name
+    "attention": "sdpa|flash|fmha|^_attend",
+    "matrix products": "nvjet|gemm|cutlass",
+    "relation KL": "^_forward|^_backward",
+    "other": "",
+}
+
 
 def recipe_for(name: RecipeSource, shape: str, overrides: list[str]) -> Recipe:
     """Of the automatic recipe, a few steps of its short or its long stage. All their batches draw from one text."""
@@ -66,7 +74,7 @@ def recipe_for(name: RecipeSource, shape: str, overrides: list[str]) -> Recipe:
     request = load_request({"output": "unused", "rope": {"target_length": "32k"}, "stages": "auto"}, overrides)
     tree = resolve_without_weights(request, RunFolder(request.output)).recipe.model_dump(exclude_unset=True)
     short, long = tree["stages"]
-    stage = short | {"steps": 8} if name == "auto-short" else long | {"steps": 4}
+    stage = short | {"steps": 6} if name == "auto-short" else long | {"steps": 3}
     for part in (stage, *stage["mix"]):
         del part["corpora"]
     return load_recipe(tree | {"data": {"source": "builtin:pydoc"}, "stages": [stage | {"warmup": 0}]})
@@ -96,6 +104,16 @@ def flops_per_token(plan: Plan) -> float:
     return total / plan.recipe.stages[0].step_tokens
 
 
+def time_by_kind(profile: Any, seconds: float) -> dict[str, float]:
+    """Return the percent of a profiled step's `seconds` that each kind of kernel took, and that none ran."""
+    shares = dict.fromkeys(KERNEL_KINDS, 0.0)
+    for event in profile.key_averages():
+        kind = next(kind for kind, pattern in KERNEL_KINDS.items() if re.search(pattern, event.key))
+        shares[kind] += event.device_time_total / 1e6 / seconds
+    shares["idle"] = 1 - sum(shares.values())
+    return {kind: round(100 * share, 1) for kind, share in shares.items()}
+
+
 def time_student(plan: Plan) -> dict[str, Any]:
     recipe, spec = plan.recipe, plan.spec
     engine.connect(plan)
@@ -103,7 +121,10 @@ def time_student(plan: Plan) -> dict[str, Any]:
     student = Student(
         plan, random_model(plan), DEVICE, Sampler(recipe, Packed.of(tokens), Vocabulary(), spec.target_length)
     )
-    rows = [student.step(step)[0] for step in steps(plan)]
+    *earlier, last = steps(plan)
+    rows = [student.step(step)[0] for step in earlier]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        rows.append(student.step(last)[0])
     rows = rows[1:] or rows  # the first compiles
     student.engine.close()
     speed = statistics.median(row["tokens_per_s"] for row in rows)
@@ -115,15 +136,17 @@ def time_student(plan: Plan) -> dict[str, Any]:
         "recomputed_layers": plan.batch_plans[0].recompute.layers,
         "keep_attention": plan.batch_plans[0].recompute.keep_attention,
         "offload": plan.batch_plans[0].recompute.offload,
+        "percent_of_step": time_by_kind(profile, last.tokens / rows[-1]["tokens_per_s"]),
     }
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--output", type=Path, default=RESULTS / "step.json")
-    arguments = parser.parse_args()
+    parser.add_argument("--no-baseline", action="store_true", help="leave the ordinary loop out")
+    arguments = parser.parse_args(words)
     require_gpu()
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -131,8 +154,10 @@ def main() -> None:
     for case in arguments.case or CASES:
         name, shape, overrides = CASES[case]
         plan = make_plan(recipe_for(name, shape, [*overrides, *arguments.overrides]), 1, hardware)
-        ordinary = functools.partial(time_ordinary_loop, build=functools.partial(random_model, plan))
-        for label, loop in {"student": time_student, **({"ordinary": ordinary} if case in ORDINARY else {})}.items():
+        loops = {"student": time_student}
+        if case in ORDINARY and not arguments.no_baseline:
+            loops["ordinary"] = functools.partial(time_ordinary_loop, build=functools.partial(random_model, plan))
+        for label, loop in loops.items():
             gc.collect()
             torch.cuda.empty_cache()
             left_over = round(torch.cuda.memory_allocated() / GIB, 1)
