@@ -62,7 +62,7 @@ def plan(request: Request, gpus: int | None, gpus_per_node: int, gpu_gib: float)
             f"The recipe's `parallel` makes {size} ranks on {gpus} GPUs. Set parallel={{}} to leave it open."
         )
     preparation = expected_preparation(request, dry_run, job)
-    if preparation.generates and not preparation.calibrates and (request.auto or Auto()).calibrate:
+    if preparation.teacher_copies and not preparation.calibrates and (request.auto or Auto()).calibrate:
         warnings.append(NOT_CALIBRATED)
 
     if gpus:

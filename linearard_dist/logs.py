@@ -103,6 +103,17 @@ def console_logging() -> Iterator[None]:
         PACKAGE.propagate = propagate
 
 
+@contextlib.contextmanager
+def warnings_only() -> Iterator[None]:
+    """Drop the package's records below the level of a warning inside the block."""
+    level = PACKAGE.level
+    PACKAGE.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        PACKAGE.setLevel(level)
+
+
 def replace_handlers(handler: logging.Handler) -> None:
     """Send the package's records to `handler` and nowhere else. Only for a process that runs no code of the user's."""
     PACKAGE.handlers = [handler]

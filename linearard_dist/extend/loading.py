@@ -1,8 +1,9 @@
-"""Loads the models that resolving needs: on rank 0's device, or across the devices of its node.
+"""Loads the models that resolving needs: on one rank's device, or across several devices of its node.
 
-Throughout, `devices` has the device of each rank whose memory is used, rank 0's first. They are idle until training.
+Throughout, `devices` has the device of each rank whose memory is used, this rank's first.
 """
 
+import gc
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from linearard_dist import progress
+from linearard_dist.extend.sampling import ModelSampler
 from linearard_dist.models import hub, teacher
 from linearard_dist.models.device_map import largest_device_share
 from linearard_dist.models.spread import first_device_share, spread_layers
@@ -24,6 +26,67 @@ MAX_WEIGHT_SHARE = 0.6 / USABLE_SHARE
 log = logging.getLogger(__name__)
 
 
+class Models:
+    """The base model and the teacher on a set of devices. Each is loaded when it is first needed.
+
+    Args:
+        plan: names the models, and gives their dtype.
+        devices: where they go.
+        base: the base model, if it is in host memory already.
+    """
+
+    def __init__(self, plan: Plan, devices: Sequence[torch.device], base: Any = None) -> None:
+        self.plan = plan
+        self.devices = tuple(devices)
+        self._base = None if base is None else _place(base, devices)
+        self._separate_teacher = None
+
+    def base(self) -> Any:
+        """Return the base model. `weights_fit` must hold."""
+        if self._base is None:
+            self._base = _place(load_base(self.plan), self.devices)
+        return self._base
+
+    def separate_teacher(self) -> Any:
+        """Return the separate teacher, or None if the base model is the teacher. `weights_fit` must hold."""
+        if self._separate_teacher is None and self.plan.spec.separate_teacher:
+            self._separate_teacher = _place(_load_teacher(self.plan), self.devices)
+        return self._separate_teacher
+
+    def teacher_sampler(self) -> ModelSampler:
+        """Return a sampler of the teacher. What the devices cannot hold of that stays in host memory."""
+        if not weights_fit(self.plan, self.devices):
+            return ModelSampler(*_load_offloaded_teacher(self.plan, self.devices))
+        model = self.separate_teacher() or self.base()
+        loaded = [held for held in (self._base, self._separate_teacher) if held is not None]
+        return ModelSampler(model, _free_bytes(self.plan, loaded, self.devices))
+
+
+def release_memory() -> None:
+    """Give the device memory of models that are no longer referenced back, so that other processes can use it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def ranks_per_copy(plan: Plan, node_devices: Sequence[torch.device]) -> int | None:
+    """Return the size of the groups that each generate text with a copy of the teacher.
+
+    Args:
+        plan: the job's.
+        node_devices: that of each rank on rank 0's node.
+
+    Returns:
+        The fewest ranks that hold the weights, or else all of that node. None if ranks cannot form groups, because
+        they do not see each other's devices.
+    """
+    if weights_fit(plan, node_devices[:1]):
+        return 1
+    if not plan.hardware.sees_node_devices:
+        return None
+    counts = range(2, len(node_devices))
+    return next((count for count in counts if weights_fit(plan, node_devices[:count])), len(node_devices))
+
+
 def weights_fit(plan: Plan, devices: Sequence[torch.device]) -> bool:
     """Return whether `devices` hold the base model and any separate teacher, with room for their batches."""
     return weight_bytes(plan, devices) <= MAX_WEIGHT_SHARE * _usable_bytes(plan, devices)
@@ -36,7 +99,7 @@ def weight_bytes(plan: Plan, devices: Sequence[torch.device]) -> float:
     return parameters * plan.dtype.itemsize
 
 
-def free_bytes(plan: Plan, models: Sequence[Any], devices: Sequence[torch.device]) -> float:
+def _free_bytes(plan: Plan, models: Sequence[Any], devices: Sequence[torch.device]) -> float:
     """Return what `models` leave of the budget on the fullest of `devices`, once they have been placed there."""
     taken = sum(model.get_memory_footprint() * largest_device_share(model) for model in models)
     return _usable_bytes(plan, devices) - taken
@@ -46,18 +109,18 @@ def load_base(plan: Plan) -> Any:
     """Return the base model, in host memory. Without a separate teacher, it is the teacher."""
     recipe = plan.recipe
     if recipe.teacher is None:
-        return load_teacher(plan)
+        return _load_teacher(plan)
     with progress.phase("Loading the model"):
         return hub.load_model(recipe.model, plan.spec.teacher_config, plan.dtype, recipe.trust_remote_code)
 
 
-def load_teacher(plan: Plan, **placement: Any) -> Any:
+def _load_teacher(plan: Plan, **placement: Any) -> Any:
     """Return the teacher. It is in host memory, unless `placement` has other arguments for `from_pretrained`."""
     with progress.phase("Loading the teacher"):
         return teacher.load_teacher(plan.recipe, plan.spec, plan.dtype, **placement)
 
 
-def place(model: Any, devices: Sequence[torch.device]) -> Any:
+def _place(model: Any, devices: Sequence[torch.device]) -> Any:
     """Move a model from host memory to `devices`, and return it."""
     if len(devices) > 1:
         log.info("The layers are spread over the memory of %d ranks", len(devices))
@@ -66,7 +129,7 @@ def place(model: Any, devices: Sequence[torch.device]) -> Any:
     return model
 
 
-def load_offloaded_teacher(plan: Plan, devices: Sequence[torch.device]) -> tuple[Any, float]:
+def _load_offloaded_teacher(plan: Plan, devices: Sequence[torch.device]) -> tuple[Any, float]:
     """Load the teacher alone, only to generate text. What `devices` cannot hold stays in host memory.
 
     Returns:
@@ -76,8 +139,8 @@ def load_offloaded_teacher(plan: Plan, devices: Sequence[torch.device]) -> tuple
     max_weight_bytes = int(MAX_WEIGHT_SHARE * budget)
     max_memory: dict[int | str, int] = {device.index: max_weight_bytes for device in devices if device.type == "cuda"}
     max_memory["cpu"] = int(plan.hardware.host_gib * GIB)
-    model = load_teacher(plan, device_map="auto", max_memory=max_memory)
-    return model, max(free_bytes(plan, [model], devices), budget - max_weight_bytes)
+    model = _load_teacher(plan, device_map="auto", max_memory=max_memory)
+    return model, max(_free_bytes(plan, [model], devices), budget - max_weight_bytes)
 
 
 def _usable_bytes(plan: Plan, devices: Sequence[torch.device]) -> float:

@@ -4,7 +4,6 @@ A run does that once, at its first start, and keeps the result.
 """
 
 import dataclasses
-import gc
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.corpus_stats import CorpusStats, measure_corpus
 from linearard_dist.extend.lengths import with_true_lengths
 from linearard_dist.extend.request import Auto, Request
+from linearard_dist.extend.sampling_pool import SamplingPool
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.extend.synthetic_files import write_synthetic_corpora
 from linearard_dist.extend.teacher_losses import with_losses_for_teacher
@@ -100,9 +100,14 @@ def expected_preparation(request: Request, dry_run: DryRun, plan: Plan) -> Prepa
         return NO_PREPARATION
     ranks = plan.node_ranks if plan.hardware.sees_node_devices else 1
     node_devices = [torch.device("cuda", index) for index in range(ranks)]
-    calibrates = (request.auto or Auto()).calibrate
-    devices = _choose_devices(plan, node_devices, calibrates)
-    return Preparation(generates=True, calibrates=calibrates and probe_fits(plan, devices))
+    devices = _calibration_devices(plan, node_devices)
+    calibrates = (request.auto or Auto()).calibrate and probe_fits(plan, devices)
+    group_ranks = loading.ranks_per_copy(plan, node_devices)
+    if group_ranks is None:
+        return Preparation(teacher_copies=1, calibrates=calibrates)
+    copies = sum(on_node // group_ranks for on_node in plan.hardware.nodes or [plan.layout.size])
+    shares_node = ranks // group_ranks > 1
+    return Preparation(copies, calibrates, reloads=calibrates and shares_node and len(devices) > 1)
 
 
 def resolve(
@@ -111,7 +116,7 @@ def resolve(
     device: torch.device,
     hardware: Hardware,
     world_size: int,
-    node_devices: Sequence[torch.device] = (),
+    pool: SamplingPool | None = None,
 ) -> Recipe:
     """Resolve `request` at the start of a job. For a new run with `stages: auto`, that loads the teacher.
 
@@ -121,7 +126,7 @@ def resolve(
         device: where the teacher generates them, and is measured.
         hardware: what that device is.
         world_size: the job's number of ranks.
-        node_devices: that of each rank on this node, beginning with `device`, for a model that is too large for one.
+        pool: the job's other ranks, which share the generating and lend their devices to a large model.
     """
     # The draft is that of one rank, so that the synthetic text and the calibration do not depend on the job's size.
     draft, estimates = resolve_without_weights(request, run, read_hub=True)
@@ -139,9 +144,8 @@ def resolve(
     auxiliary_files.fetch(request.model)
 
     with run.lock(), run.syncing():
-        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, node_devices or [device])
-    gc.collect()
-    torch.cuda.empty_cache()
+        recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, pool or SamplingPool([device]))
+    loading.release_memory()
     return recipe
 
 
@@ -151,9 +155,10 @@ def _resolve_with_teacher(
     estimates: Measurements,
     tokenizer: Any,
     run: RunFolder,
-    node_devices: Sequence[torch.device],
+    pool: SamplingPool,
 ) -> Recipe:
     auto = request.auto or Auto()
+    node_devices = pool.node_devices
     spec = plan.spec
     request = with_true_lengths(request, spec.base_config)
     base = loading.load_base(plan)
@@ -162,48 +167,45 @@ def _resolve_with_teacher(
         if auto.calibrate:
             log.warning(NOT_CALIBRATED)
         del base
-        teacher, free_bytes = loading.load_offloaded_teacher(plan, node_devices)
-        measured = _with_synthetic_corpora(measured, teacher, free_bytes, tokenizer, plan, run)
+        models = loading.Models(plan, pool.group_devices(plan))
+        measured = _with_synthetic_corpora(measured, models, pool, tokenizer, run)
         return _automatic_recipe(request, plan.recipe.rope, spec, measured, plan.layout.size)
 
-    devices = _choose_devices(plan, node_devices, auto.calibrate)
-    loading.place(base, devices)
+    models = loading.Models(plan, pool.group_devices(plan), base)
+    del base
     vocabulary = Vocabulary.of(tokenizer, spec.vocab_size)
     largest_first = sorted(measured.corpora.values(), key=lambda stats: -stats.tokens)
     documents = [document for stats in largest_first for document in stats.opening]
     encoder = DocumentTokenizer(tokenizer, spec.vocab_size)
     text = CalibrationText(documents, plan.recipe.stages[0].seq_len, encoder, vocabulary.bos, request.seed)
     chooses_precision = auto.calibrate and request.precision == "auto"
-    if chooses_precision and (in_fp32 := _plan_if_fp32_is_needed(base, plan, text, node_devices)):
+    if chooses_precision and (in_fp32 := _plan_if_fp32_is_needed(models.base(), plan, text, node_devices)):
         request = request.model_copy(update={"precision": "fp32"})
         plan = in_fp32
-        del base
-        devices = _choose_devices(plan, node_devices, auto.calibrate)
-        base = loading.place(loading.load_base(plan), devices)
+        models = loading.Models(plan, pool.group_devices(plan))
+        loading.release_memory()
 
-    models = [base]
-    separate_teacher = None
-    if spec.separate_teacher:
-        separate_teacher = loading.place(loading.load_teacher(plan), devices)
-        models.append(separate_teacher)
-    free_bytes = loading.free_bytes(plan, models, devices)
-    measured = _with_synthetic_corpora(measured, separate_teacher or base, free_bytes, tokenizer, plan, run)
+    measured = _with_synthetic_corpora(measured, models, pool, tokenizer, run)
     chosen = Calibration(plan.recipe.rope)
+    devices = _calibration_devices(plan, node_devices)
     if auto.calibrate and probe_fits(plan, devices):
+        if devices != models.devices:  # other groups had some of them until now
+            models = loading.Models(plan, devices)
+            loading.release_memory()
         scalings = Scalings(request, spec.base_config)
         lr_guess = None if auto.lr else measured.lr
-        chosen = calibrate(base, plan, devices, scalings, text, vocabulary, lr_guess, separate_teacher)
+        separate_teacher = models.separate_teacher()
+        chosen = calibrate(models.base(), plan, devices, scalings, text, vocabulary, lr_guess, separate_teacher)
     elif auto.calibrate:
         log.warning(NOT_CALIBRATED)
     measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
     return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured, plan.layout.size)
 
 
-def _choose_devices(plan: Plan, node_devices: Sequence[torch.device], calibrates: bool) -> Sequence[torch.device]:
+def _calibration_devices(plan: Plan, node_devices: Sequence[torch.device]) -> tuple[torch.device, ...]:
     """Return rank 0's device alone if that is enough, and otherwise all of them."""
     own = node_devices[:1]
-    is_enough = probe_fits(plan, own) if calibrates else loading.weights_fit(plan, own)
-    return own if is_enough else node_devices
+    return tuple(own if probe_fits(plan, own) else node_devices)
 
 
 def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements, ranks: int) -> Recipe:
@@ -212,10 +214,10 @@ def _automatic_recipe(request: Request, scaling: Rope, spec: ModelSpec, measured
 
 
 def _with_synthetic_corpora(
-    measured: Measurements, teacher: Any, free_bytes: float, tokenizer: Any, plan: Plan, run: RunFolder
+    measured: Measurements, models: loading.Models, pool: SamplingPool, tokenizer: Any, run: RunFolder
 ) -> Measurements:
     names = tuple(measured.synthetic_sources)
-    paths = write_synthetic_corpora(teacher, free_bytes, tokenizer, plan, names, run.synthetic)
+    paths = write_synthetic_corpora(pool.sampling(models), tokenizer, models.plan, names, run.synthetic)
     return dataclasses.replace(measured, synthetic_sources={name: run.address(path) for name, path in paths.items()})
 
 

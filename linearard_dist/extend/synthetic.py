@@ -1,13 +1,10 @@
 """Synthetic data: the teacher's text, chats and quizzes, and records, to anchor skills that the user's data lacks."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.utils.rnn import pad_sequence
 
 from linearard_dist import progress
 from linearard_dist.config.data import AUTO_CHAT, AUTO_QUIZ, AUTO_RECORDS, AUTO_TEXT
@@ -18,11 +15,8 @@ from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.extend.quiz import make_quiz, without_unfinished_sentence
 from linearard_dist.extend.records import make_records
-from linearard_dist.models.device_map import largest_device_share
-from linearard_dist.planning.evaluation_memory import TokenBytes
+from linearard_dist.extend.sampling import Decoding, Prompt, SampleFunction
 
-MAX_BATCH = {"cuda": 2048, "cpu": 32}
-MEMORY_SHARE = 0.5  # of what the weights leave free, for a batch
 MIN_ROWS = 8
 PASSAGE_TOKENS = 160
 REPLY_TOKENS = 256
@@ -32,7 +26,6 @@ QUIZZES_PER_PASSAGE = 4
 MIN_PASSAGE_TOKENS = 32
 MIN_TURN_TOKENS = 4
 RECORD_WORDS = 4096  # so many tokens are looked at for words to put into records
-_DECODING = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN plans for each length
 
 JsonRow = dict[str, Any]  # a line of a corpus file
 
@@ -41,21 +34,22 @@ class SyntheticGenerator:
     """Samples the synthetic corpora from the teacher.
 
     Args:
-        model: the teacher, as a transformers model on its device.
-        tokenizer: its tokenizer.
+        sample: continues prompts with the teacher.
+        tokenizer: the teacher's.
         length: of the samples that the text is for. Nothing that is generated is longer.
-        free_bytes: the memory that the weights leave free.
         seed: the recipe's.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, length: int, free_bytes: float, seed: int) -> None:
-        self._model = model
+    def __init__(self, sample: SampleFunction, tokenizer: Any, length: int, seed: int) -> None:
+        self._sample_ids = sample
         self._tokenizer = tokenizer
         self._length = length
         self._template = ChatTemplate(tokenizer)
         self._known_passages: list[str] = []
         self._planned_passages = 0
-        self._rng = np.random.default_rng([seed, 4])
+        self._seed = [seed, 4]
+        self._rng = np.random.default_rng(self._seed)
+        self._sample_calls = itertools.count(1)  # from 1, since NumPy ignores zeros at the end of a seed
         bos = Vocabulary.of(tokenizer, len(tokenizer)).bos
         self._opening = [] if bos is None else [bos]
         self._stop_ids = sorted(self._template.stop_ids())
@@ -64,11 +58,6 @@ class SyntheticGenerator:
         self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._suppressed_ids = sorted(special - set(self._stop_ids))  # they would be dropped from the text anyway
-
-        per_token = TokenBytes.from_config(model.config, model.dtype.itemsize).on_device(largest_device_share(model))
-        self._batch_tokens = MEMORY_SHARE * free_bytes / (per_token.branch + per_token.working)
-        model.generation_config = transformers.GenerationConfig()  # without the model's own sampling settings
-        torch.manual_seed(seed)
 
     def generate_all(self, amounts: Mapping[str, int]) -> dict[str, list[JsonRow]]:
         """Return the rows of each corpus, given about how many tokens it is to have.
@@ -173,33 +162,13 @@ class SyntheticGenerator:
     def _sample(
         self, prompts: Sequence[list[int]], min_tokens: int, max_tokens: int, temperature: float = 1.0
     ) -> list[str]:
-        """Return a continuation of each prompt."""
+        """Return a continuation of each prompt. Its seed follows from the recipe's, this call and its place in it."""
         max_tokens = min(max_tokens, self._length // 4)
-        config = transformers.GenerationConfig(
-            do_sample=True,
-            temperature=temperature,
-            top_k=50,
-            min_new_tokens=min(min_tokens, max_tokens),
-            max_new_tokens=max_tokens,
-            suppress_tokens=self._suppressed_ids or None,
-            eos_token_id=self._stop_ids,
-            pad_token_id=self._stop_ids[0],
-        )
-        device = self._model.device
-        longest = max(map(len, prompts), default=0) + max_tokens
-        batch_size = int(min(max(self._batch_tokens // longest, 1), MAX_BATCH[device.type]))
-
-        texts = []
-        for first in range(0, len(prompts), batch_size):
-            rows = [torch.tensor(prompt, device=device) for prompt in prompts[first : first + batch_size]]
-            ids = pad_sequence(rows, batch_first=True, padding_side="left")
-            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-            with torch.inference_mode(), sdpa_kernel(_DECODING):
-                output = self._model.generate(ids, attention_mask=mask, generation_config=config)
-            texts += self._tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
-            if phase := progress.current():
-                phase.advance(len(rows) * max_tokens)
-        return [text.strip() for text in texts]
+        decoding = Decoding(min(min_tokens, max_tokens), max_tokens, temperature, self._stop_ids, self._suppressed_ids)
+        call = next(self._sample_calls)
+        seeded = [Prompt(ids, [*self._seed, call, row]) for row, ids in enumerate(prompts)]
+        continuations = self._sample_ids(seeded, decoding)
+        return [self._tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in continuations]
 
 
 def _quiz_passages(texts: int) -> int:

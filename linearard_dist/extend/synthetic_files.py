@@ -2,11 +2,13 @@
 
 import json
 import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from linearard_dist.config.data import AUTO_RECORDS
 from linearard_dist.extend.auto_recipe import tokens_drawn
+from linearard_dist.extend.sampling import SAMPLER_VERSION, SampleFunction
 from linearard_dist.extend.synthetic import SyntheticGenerator
 from linearard_dist.hashing import digest
 from linearard_dist.planning.plan import Plan
@@ -18,15 +20,14 @@ log = logging.getLogger(__name__)
 
 
 def write_synthetic_corpora(
-    teacher: Any, free_bytes: float, tokenizer: Any, plan: Plan, corpora: tuple[str, ...], folder: Path
+    sampling: AbstractContextManager[SampleFunction], tokenizer: Any, plan: Plan, corpora: tuple[str, ...], folder: Path
 ) -> dict[str, Path]:
     """Return the file of each corpus that is not empty.
 
     Args:
-        teacher: on its device, or spread over several.
-        free_bytes: the memory that is left on each.
-        tokenizer: its tokenizer.
-        plan: says how much text is needed.
+        sampling: loads the teacher. It is entered only if there is text to generate.
+        tokenizer: the teacher's.
+        plan: says how the teacher runs, and how much text is needed.
         corpora: the names of those to write.
         folder: where to, directly in the run's folder.
     """
@@ -35,12 +36,13 @@ def write_synthetic_corpora(
     # Records cost nothing to make, and a repeated table could be learned by heart.
     amounts = {name: tokens_drawn(recipe, name) // (1 if name == AUTO_RECORDS else PASSES) for name in corpora}
     models = [reuse.model_key(model) for model in (recipe.model, recipe.teacher) if model]
-    key = digest([models, _how_it_runs(teacher), recipe.seed, length, amounts])
+    key = digest([models, _how_it_runs(plan), SAMPLER_VERSION, recipe.seed, length, amounts])
     paths = {name: folder.absolute() / f"{name}-{key[:12]}.jsonl" for name in corpora}
     is_written = all(path.exists() for path in paths.values())
     if not is_written and not _copy_from_sibling(folder.absolute().parent, list(paths.values()), key):
-        generator = SyntheticGenerator(teacher, tokenizer, length, free_bytes, recipe.seed)
-        for name, rows in generator.generate_all(amounts).items():
+        with sampling as sample:
+            generated = SyntheticGenerator(sample, tokenizer, length, recipe.seed).generate_all(amounts)
+        for name, rows in generated.items():
             _write(paths[name], "".join(json.dumps(row) + "\n" for row in rows).encode(), key)
 
     usable = {}
@@ -52,11 +54,11 @@ def write_synthetic_corpora(
     return usable
 
 
-def _how_it_runs(teacher: Any) -> list[Any]:
+def _how_it_runs(plan: Plan) -> list[Any]:
     """What the text depends on beside the teacher's files. The recipe may change its config, too."""
-    config = json.loads(teacher.config.to_json_string(use_diff=False))
+    config = json.loads(plan.spec.teacher.teacher_config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
-    return [config, str(teacher.dtype), teacher.device.type]
+    return [config, str(plan.dtype), plan.hardware.device_type]
 
 
 def _copy_from_sibling(run_path: Path, paths: list[Path], key: str) -> bool:

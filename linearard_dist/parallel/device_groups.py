@@ -21,22 +21,28 @@ class DeviceGroup(NamedTuple):
 
 
 def device_group(infos: Sequence[RankInfo], process: int, min_ranks: int) -> DeviceGroup:
-    """Divide each node into as many groups of at least `min_ranks` as it has room for.
+    """Return one process's part in the groups of `group_members`.
 
     Args:
         infos: of every process of the job.
         process: this one's index among them.
         min_ranks: how many ranks one copy of the model needs.
     """
+    groups = group_members(infos, min_ranks)
+    for replica, group in enumerate(groups):
+        if group[0] == process:
+            return DeviceGroup(replica, len(groups), _as_seen_by(infos[process], [infos[index] for index in group]))
+    return DeviceGroup(None, len(groups), ())
+
+
+def group_members(infos: Sequence[RankInfo], min_ranks: int) -> list[list[int]]:
+    """Divide each node into as many groups of at least `min_ranks` as it has room for. Returns their processes."""
     groups: list[list[int]] = []
     for host in dict.fromkeys(info.host for info in infos):
         on_host = [index for index, info in enumerate(infos) if info.host == host]
         if count := len(on_host) // min_ranks:
             groups += [group.tolist() for group in np.array_split(on_host, count)]
-    for replica, group in enumerate(groups):
-        if group[0] == process:
-            return DeviceGroup(replica, len(groups), _as_seen_by(infos[process], [infos[index] for index in group]))
-    return DeviceGroup(None, len(groups), ())
+    return groups
 
 
 def node_devices(infos: Sequence[RankInfo], process: int) -> tuple[torch.device, ...]:

@@ -78,11 +78,16 @@ def assign_ranks(peers: Peers, layout: Layout, infos: list[RankInfo]) -> list[di
     peers.assign(ranks, [layout.name(rank) for rank in range(layout.size)])
     if peers.launch.device.type == "cuda":
         os.environ.update(nccl_settings(infos, peers.launch.process))
-    ranks_on_host = sum(info.host == peers.launch.host for info in infos)
-    cores_per_rank = len(psutil.Process().cpu_affinity()) // ranks_on_host
-    torch.set_num_threads(max(min(cores_per_rank, torch.get_num_threads()), 1))
+    torch.set_num_threads(cpu_threads(infos, peers.launch.host))
     by_rank = sorted(zip(ranks, infos, strict=True))
     return [{"rank": rank, "name": layout.name(rank), "host": info.host, "pid": info.pid} for rank, info in by_rank]
+
+
+def cpu_threads(infos: Sequence[RankInfo], host: str, ranks: int = 1) -> int:
+    """Return the threads of a process on `host` that works for so many of its ranks. It is never more than it has."""
+    ranks_on_host = sum(info.host == host for info in infos)
+    cores = len(psutil.Process().cpu_affinity()) * ranks // ranks_on_host
+    return max(min(cores, torch.get_num_threads()), 1)
 
 
 def nccl_settings(infos: list[RankInfo], process: int) -> dict[str, str]:

@@ -107,9 +107,12 @@ def load_seconds(spec: ModelSpec, itemsize: int) -> float:
     return spec.parameters * itemsize / LOAD_BYTES_PER_SECOND
 
 
-def generation_seconds(teacher: ModelSpec, budget_tokens: int) -> float:
-    """Return the time in which one GPU generates the synthetic corpora for a budget of training tokens."""
-    return budget_tokens * (GENERATION_HOST_SECONDS + 2 * teacher.active_parameters / GENERATION_FLOPS)
+def generation_seconds(teacher: ModelSpec, budget_tokens: int, copies: int) -> float:
+    """Return the time in which so many copies of the teacher generate the corpora for a budget of training tokens.
+
+    They share the operations, but not the host's time: a smaller batch takes as many decoding steps.
+    """
+    return budget_tokens * (GENERATION_HOST_SECONDS + 2 * teacher.active_parameters / GENERATION_FLOPS / copies)
 
 
 def calibration_seconds(spec: ModelSpec, short: BatchFlops) -> float:

@@ -11,8 +11,9 @@ from linearard_dist.planning.plan import BatchPlan, Plan
 class Preparation(NamedTuple):
     """What a job does with the weights before it has its recipe. Only a new run with `stages: auto` does any of it."""
 
-    generates: bool = False
+    teacher_copies: int = 0  # that share the generating of the synthetic text. 0 if none is generated
     calibrates: bool = False
+    reloads: bool = False  # whether rank 0 loads the models again, to calibrate on more devices than it generated on
 
 
 NO_PREPARATION = Preparation()
@@ -28,10 +29,15 @@ def phase_seconds(plan: Plan, preparation: Preparation = NO_PREPARATION) -> dict
     load_both = load_model + load_separate_teacher
 
     phases: dict[str, float] = {"starting": duration.STARTUP_SECONDS}
-    if preparation.generates:
-        phases["generating text"] = load_both + duration.generation_seconds(spec.teacher, recipe.tokens)
+    if teacher_copies := preparation.teacher_copies:
+        generating = duration.generation_seconds(spec.teacher, recipe.tokens, teacher_copies)
+        phases["generating text"] = load_both + generating
+        if teacher_copies > 1 and not spec.separate_teacher:  # the others load theirs once rank 0 has its base model
+            phases["generating text"] += load_model
     if preparation.calibrates:
         phases["calibrating"] = duration.calibration_seconds(spec, plan.batch_plans[0].flops)
+        if preparation.reloads:
+            phases["calibrating"] += load_both
     phases["reading data"] = recipe.tokens / duration.READ_TOKENS_PER_SECOND
     phases["loading and compiling"] = load_both + duration.TRAINING_STARTUP_SECONDS
     phases["training steps"] = training_seconds(plan)

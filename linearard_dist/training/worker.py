@@ -13,6 +13,7 @@ from linearard_dist.config.reader import load_recipe
 from linearard_dist.config.schema import Recipe
 from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
+from linearard_dist.extend import sampling_pool
 from linearard_dist.extend.describe import describe_choices, unused_keys
 from linearard_dist.extend.request import Request
 from linearard_dist.extend.resolve import resolve
@@ -20,7 +21,6 @@ from linearard_dist.models.spec import read_spec
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Receiver, Sender
-from linearard_dist.parallel.device_groups import node_devices
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.parallel.heartbeat import Heartbeat
 from linearard_dist.parallel.launch import Launch
@@ -129,16 +129,20 @@ class _Worker:
         return launch_status
 
     def _resolve(self, run: RunFolder, hardware: Hardware, infos: list[groups.RankInfo]) -> Recipe:
-        """Rank 0 resolves the request, and sends the recipe to the others."""
+        """Rank 0 resolves the request, and sends the recipe to the others. They help to generate its text."""
         if self._request.is_complete:
             return self._request.to_recipe()
         keys = None
         if self._is_lead:
             launch = self._peers.launch
-            devices = node_devices(infos, launch.process)
+            pool = sampling_pool.JobSamplingPool(self._peers, infos)
             with run.leased(launch.launcher_id):
-                recipe = resolve(self._request, run, self._device, hardware, launch.size, devices)
+                recipe = resolve(self._request, run, self._device, hardware, launch.size, pool)
+            pool.close()
             keys = recipe.model_dump(mode="json")
+        else:
+            with logs.warnings_only():
+                sampling_pool.serve(self._peers, infos, hardware)
         return load_recipe(self._peers.broadcast("recipe", keys, "to resolve the recipe"))
 
     def _open_run(

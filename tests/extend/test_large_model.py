@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from linearard_dist import actions
 from linearard_dist.config.reader import load_recipe
 from linearard_dist.evaluation import runner
 from linearard_dist.evaluation.models import Machine
-from linearard_dist.extend import resolve, synthetic
+from linearard_dist.extend import resolve, sampling
 from linearard_dist.extend.calibration.memory import probe_bytes
 from linearard_dist.extend.calibration.precision import rounding_kl
 from linearard_dist.extend.calibration.probe import Probe
@@ -27,9 +28,9 @@ from linearard_dist.parallel.groups import RankInfo, common_hardware
 from linearard_dist.parallel.hardware import GIB, Hardware
 from linearard_dist.planning import describe
 from linearard_dist.planning.evaluation_memory import TokenBytes
+from linearard_dist.planning.job_time import Preparation, phase_seconds
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs.folder import RunFolder
-from tests.data.helpers import chat_tokenizer
 from tests.support import jobs, second_device, tiny
 
 SHAPES = jobs.ROOT / "benchmarks/shapes"
@@ -61,10 +62,11 @@ def test_four_ranks_that_are_too_small_have_the_recipe_corpora_and_gates_of_one_
         return ld.extend(model, *keys, to=64, data=[assets.text], tokens=4400, output=tmp_path / name)
 
     spread = extend("spread", *jobs.layout(3, 1), f"memory.gib={gib}")
-    alone = extend("alone", f"memory.gib={4 * gib}")  # the text depends on the size of the batches that generate it
+    alone = extend("alone")
     log = RunFolder(spread.path).log.read_text()
     for words in ("over the memory of 4 ranks", "Scaling: the one", "Learning rate: ", "by 2 copies of the model"):
         assert words in log
+    assert re.search(r"by each copy of the teacher: [1-9]\d*, [1-9]\d*\n", log)
 
     assert choices(spread) == choices(alone)
     assert corpora(spread) == corpora(alone)
@@ -157,6 +159,28 @@ def test_a_70b_model_needs_the_gpus_of_its_node_for_its_trials(tmp_path):
     assert weights_and_adam < probe_bytes(plan, gpus(*range(8))) < 0.6 * plan.budget
 
 
+@pytest.mark.parametrize(
+    ("hardware", "expected"),
+    [
+        (H100._replace(nodes=(8,) * 4), Preparation(teacher_copies=8, calibrates=True, reloads=True)),
+        (H100._replace(nodes=(4,) * 8), Preparation(teacher_copies=8, calibrates=True)),
+        (H100._replace(nodes=(2,) * 16), Preparation(teacher_copies=16)),  # each partly in host memory
+        (H100._replace(nodes=(8,) * 4, sees_node_devices=False), Preparation(teacher_copies=1)),
+    ],
+)
+def test_the_dry_run_counts_the_copies_of_a_70b_teacher(tmp_path, hardware, expected):
+    request = request_70b(tmp_path)
+    dry_run = resolve.resolve_without_weights(request, RunFolder(tmp_path))
+    plan = make_plan(dry_run.recipe, 32, hardware)
+    assert resolve.expected_preparation(request, dry_run, plan) == expected
+
+
+def test_copies_of_the_teacher_shorten_the_generating_but_not_the_loading():
+    plan = plan_on(node("a", 8))
+    alone, shared = (phase_seconds(plan, Preparation(copies))["generating text"] for copies in (1, 8))
+    assert alone / 8 < shared < alone / 3
+
+
 def gpus(*indices):
     return tuple(torch.device("cuda", index) for index in indices)
 
@@ -234,9 +258,10 @@ def test_spreading_divides_the_weights_and_the_cache_but_not_the_activations(ass
 def test_a_spread_teacher_generates_in_batches_that_fit_its_share_of_the_cache(assets, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained(assets.model("roomy"))
     token = TokenBytes.from_config(model.config, 4).on_device(0.25)
-    free_bytes = 8.001 * 5 * (token.branch + token.working) / synthetic.MEMORY_SHARE  # 8 rows of 1 + 4 tokens
+    free_bytes = 8.001 * 5 * (token.branch + token.working) / sampling.MEMORY_SHARE  # 8 rows of 1 + 4 tokens
     batch_sizes = []
     model.register_forward_hook(lambda _model, _args, output: batch_sizes.append(len(output.logits)))
-    monkeypatch.setattr(synthetic, "largest_device_share", lambda _: 0.25)
-    synthetic.SyntheticGenerator(model, chat_tokenizer(None), 16, free_bytes, 0).generate("auto-text", 128)
+    monkeypatch.setattr(sampling, "largest_device_share", lambda _: 0.25)
+    prompts = [sampling.Prompt([0], [row]) for row in range(16)]
+    sampling.ModelSampler(model, free_bytes).sample(prompts, sampling.Decoding(4, 4, 1.0, [1], []))
     assert set(batch_sizes) == {8}

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from linearard_dist.extend.resolve import resolve
+from linearard_dist.extend.sampling import ModelSampler
 from linearard_dist.extend.synthetic import SyntheticGenerator
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.runs import token_cache
@@ -25,11 +27,15 @@ def favouring(assets, tokenizer, token):
     return model
 
 
+def generator_of(model, tokenizer):
+    return SyntheticGenerator(ModelSampler(model, 2**30).sample, tokenizer, 128, 0)
+
+
 @pytest.mark.parametrize("token", ["</s>", "<|im_start|>", "<|im_end|>"])
 @pytest.mark.parametrize(("template", "corpus"), [(None, "auto-text"), (None, "auto-quiz"), (CHATML, "auto-chat")])
 def test_a_teacher_that_ends_at_once_or_writes_only_special_tokens_still_generates(assets, token, template, corpus):
     tokenizer = chat_tokenizer(template)
-    rows = SyntheticGenerator(favouring(assets, tokenizer, token), tokenizer, 128, 2**30, 0).generate(corpus, 512)
+    rows = generator_of(favouring(assets, tokenizer, token), tokenizer).generate(corpus, 512)
     assert len(rows) >= 8
     assert all(len(json.dumps(row)) > 40 for row in rows)
 
@@ -39,9 +45,21 @@ def test_the_text_and_the_quizzes_get_their_passages_from_one_batch(assets):
     model = favouring(assets, tokenizer, "</s>")
     batch_sizes = set()
     model.lm_head.register_forward_hook(lambda _module, _input, logits: batch_sizes.add(len(logits)))
-    corpora = SyntheticGenerator(model, tokenizer, 128, 2**30, 0).generate_all({"auto-text": 512, "auto-quiz": 1536})
+    corpora = generator_of(model, tokenizer).generate_all({"auto-text": 512, "auto-quiz": 1536})
     assert batch_sizes == {12}
     assert {name: len(rows) for name, rows in corpora.items()} == {"auto-text": 8, "auto-quiz": 24}
+
+
+def test_no_two_texts_share_their_random_numbers():
+    seeds = []
+
+    def sample(prompts, _decoding):
+        seeds.extend(prompt.seed for prompt in prompts)
+        return [[50]] * len(prompts)
+
+    for seed in (0, 1):
+        SyntheticGenerator(sample, chat_tokenizer(CHATML), 128, seed).generate_all({"auto-text": 1, "auto-chat": 1})
+    assert len({np.random.default_rng(seed).random() for seed in seeds}) == len(seeds) > 64
 
 
 def resolved(assets, folder, **keys):

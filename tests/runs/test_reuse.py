@@ -10,8 +10,8 @@ import torch
 
 from linearard_dist.evaluation import results
 from linearard_dist.evaluation.models import EvaluatedModel
-from linearard_dist.extend.synthetic import SyntheticGenerator
-from linearard_dist.extend.synthetic_files import write_synthetic_corpora
+from linearard_dist.extend import loading, synthetic_files
+from linearard_dist.extend.sampling_pool import SamplingPool
 from linearard_dist.models import hub
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.planner import make_plan
@@ -61,22 +61,24 @@ def test_a_sibling_is_skipped_unless_it_offers_the_very_same(tmp_path, monkeypat
 def test_the_teachers_text_is_generated_once_for_each_model_seed_size_and_precision(
     assets, tmp_path, monkeypatch, caplog
 ):
-    generated = []
-    generate = SyntheticGenerator.generate
-    monkeypatch.setattr(SyntheticGenerator, "generate", lambda *given: generated.append(1) or generate(*given))
+    loaded = []
+    load = hub.load_model
+    monkeypatch.setattr(hub, "load_model", lambda *given: loaded.append(1) or load(*given))
 
-    def write(name, *overrides, model=None, dtype=torch.float32):
-        """Return the files' contents, and whether they were generated."""
+    def write(name, *overrides, model=None):
+        """Return the files' contents, and whether the teacher was loaded to generate them."""
         corpora = {corpus: {"source": str(assets.text)} for corpus in CORPORA}
         stage = {"seq_len": 24, "steps": 3, "lr": 1e-3, "corpora": dict.fromkeys(CORPORA, 1)}
         keys = {"model": model or "llama", "data": {"corpora": corpora}, "stages": [stage]}
         recipe = assets.recipe(tmp_path / name, *overrides, **keys)
         plan = make_plan(recipe, 1, CPU)
-        teacher = hub.load_model(recipe.model, plan.spec.teacher_config, dtype)
-        generated.clear()
-        paths = write_synthetic_corpora(teacher, 2**30, tiny.tokenizer(), plan, CORPORA, tmp_path / name / "sampled")
+        loaded.clear()
+        devices = [torch.device("cpu")]
+        sampling = SamplingPool(devices).sampling(loading.Models(plan, devices))
+        folder = tmp_path / name / "sampled"
+        paths = synthetic_files.write_synthetic_corpora(sampling, tiny.tokenizer(), plan, CORPORA, folder)
         assert all(path.is_relative_to(tmp_path / name) for path in paths.values())
-        return [path.read_bytes() for path in paths.values()], bool(generated)
+        return [path.read_bytes() for path in paths.values()], bool(loaded)
 
     text, _ = write("first")
     moved = shutil.copytree(assets.model(), tmp_path / "base")
@@ -90,7 +92,11 @@ def test_the_teachers_text_is_generated_once_for_each_model_seed_size_and_precis
     assert write("weights", model=assets.model(initializer_range=0.1))[1]
     assert write("seed", "seed=1")[1]
     assert write("size", "stages.0.steps=30")[1]
-    assert write("precision", dtype=torch.bfloat16)[1]
+    assert write("precision", "precision=bf16")[1]
+
+    assert write("third") == (text, False)
+    monkeypatch.setattr(synthetic_files, "SAMPLER_VERSION", 0)
+    assert write("third")[1]  # a run's own files do not stand in for those of another sampler
 
 
 def test_scores_are_measured_once_and_each_run_keeps_its_own_copy(assets, tmp_path, monkeypatch, caplog):
