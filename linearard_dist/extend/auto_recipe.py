@@ -33,14 +33,17 @@ LORA_ABOVE_PARAMETERS = 3e9
 LORA_RANK = 256
 
 SHORT_LOSS = {"relation": 1, "logit": 3, "lm": 1}
-LONG_LOSS = {"relation": 0.5, "logit": 6, "lm": 1}
+LONG_LOSS = {"relation": 0.5, "lm": 1}
 ANCHOR_LOSS = {"relation": 0.5, "logit": 8}
-ANCHOR_HIDDEN_WEIGHT = 25
-ANCHOR_HIDDEN_DEPTHS = (0.25, 0.5, 0.7, 0.9)  # of the layers whose outputs `hidden` aligns
 QUIZ_LOSS = {"logit": 2, "lm": 10}
 RECORDS_LOSS = {"logit": 1, "lm": 5}
 ANCHOR_WEIGHTS = {AUTO_CODE: 3, AUTO_TEXT: 1, AUTO_CHAT: 6}
 ANCHOR_USER_WEIGHT = 2  # the user's corpora divide it
+
+# Two further terms for a heavily damaged model. They keep more of short text, and cost retrieval among look-alikes.
+LONG_LOGIT_WEIGHT = 6
+ANCHOR_HIDDEN_WEIGHT = 25
+ANCHOR_HIDDEN_DEPTHS = (0.25, 0.5, 0.7, 0.9)  # of the layers whose outputs `hidden` aligns
 
 Keys = dict[str, Any]  # a part of a recipe, as it is written in YAML
 
@@ -54,12 +57,14 @@ class Measurements:
         corpora: of each of the user's corpora that has a weight.
         synthetic_sources: the source of each synthetic corpus that there is.
         relation_weights: for every batch.
+        is_heavily_damaged: whether the untrained student is far from the original on short text.
     """
 
     lr: float
     corpora: dict[str, CorpusStats]
     synthetic_sources: dict[str, str]
     relation_weights: RelationWeights = field(default_factory=RelationWeights)
+    is_heavily_damaged: bool = False
 
 
 def apply_rule(request: Request, scaling: Rope, spec: ModelSpec, measured: Measurements) -> Recipe:
@@ -112,12 +117,10 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
     skip = {"share": 0.85, "far": 0.25, "reach": min(spec.target_length + length // 2, spec.reach)}
     built_in = {AUTO_CODE, *measured.synthetic_sources}
 
-    anchor: Keys = {
-        "batch": BATCH,
-        "loss": ANCHOR_LOSS | {"hidden": ANCHOR_HIDDEN_WEIGHT},
-        "hidden_layers": sorted({int(depth * spec.layers) for depth in ANCHOR_HIDDEN_DEPTHS}),
-        "relation_weights": measured.relation_weights,
-    }
+    anchor: Keys = {"batch": BATCH, "loss": ANCHOR_LOSS, "relation_weights": measured.relation_weights}
+    if measured.is_heavily_damaged:
+        anchor["loss"] = ANCHOR_LOSS | {"hidden": ANCHOR_HIDDEN_WEIGHT}
+        anchor["hidden_layers"] = sorted({int(depth * spec.layers) for depth in ANCHOR_HIDDEN_DEPTHS})
     mix = [anchor]
     if AUTO_QUIZ in built_in:
         mix.append({"batch": 1, "loss": QUIZ_LOSS, "corpora": {AUTO_QUIZ: 1}})
@@ -168,9 +171,11 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
         "lr": two_digits(LONG_LR_RATIO * lr),
         "warmup": min(long_steps // 4, 2),
         "loss": LONG_LOSS,
-        "long_teacher": {"near": max(spec.teacher.native_length // 2, 1)},
         "drills": {"per_4k": 8, "text_weight": 6},
     }
+    if measured.is_heavily_damaged:
+        long["loss"] = LONG_LOSS | {"logit": LONG_LOGIT_WEIGHT}
+        long["long_teacher"] = {"near": max(spec.teacher.native_length // 2, 1)}
     return [both | short, both | long]  # short steps after the long ones would undo part of their retrieval
 
 

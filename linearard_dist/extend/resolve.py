@@ -198,7 +198,12 @@ def _resolve_with_teacher(
         chosen = calibrate(models.base(), plan, devices, scalings, text, vocabulary, lr_guess, separate_teacher)
     elif auto.calibrate:
         log.warning(NOT_CALIBRATED)
-    measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
+    measured = dataclasses.replace(
+        measured,
+        lr=chosen.lr or measured.lr,
+        relation_weights=chosen.relation_weights,
+        is_heavily_damaged=chosen.is_heavily_damaged,
+    )
     return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured, plan.layout.size)
 
 

@@ -1,6 +1,7 @@
 """What is chosen for a request. No weights are loaded."""
 
 import collections
+import dataclasses
 import math
 
 import pytest
@@ -17,6 +18,7 @@ from linearard_dist.extend.describe import unused_keys
 from linearard_dist.extend.lengths import with_true_lengths
 from linearard_dist.extend.request import load_request
 from linearard_dist.extend.scaling import Scalings
+from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.models import hub
 from linearard_dist.models.spec import build_spec
 from linearard_dist.parallel.hardware import Hardware
@@ -39,9 +41,10 @@ def scaling_for(model, target, *overrides):
     return Scalings(with_true_lengths(request_for(model, target, *overrides), base), base).default()
 
 
-def resolved(model, target, *overrides):
+def resolved(model, target, *overrides, measured=MEASURED):
     request, scaling = request_for(model, target, *overrides), scaling_for(model, target, *overrides)
-    return apply_rule(request, scaling, build_spec(request, scaling), MEASURED)
+    spec = build_spec(request, scaling)
+    return with_losses_for_teacher(apply_rule(request, scaling, spec, measured), spec)
 
 
 def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
@@ -58,6 +61,22 @@ def test_an_8b_model_gets_lora_a_portable_scaling_and_a_stage_at_the_target():
         assert anchor.corpora["books"] == 3 * anchor.corpora["chats"]
         assert (anchor.skip, anchor.drills, anchor.loss.lm) == (None, None, 0)
     assert all(corpus.repeat for corpus in recipe.data.corpora.values())
+    assert make_plan(recipe, 1, Hardware("cuda", 80, True)).fits
+
+
+@pytest.mark.parametrize(
+    ("is_heavy", "window", "long_logit", "hidden_layers"),
+    [(False, None, False, None), (True, None, True, 4), (True, 4096, False, 4)],
+)
+def test_only_heavy_damage_adds_terms_and_no_windowed_teacher_teaches_far_text(
+    tmp_path, is_heavy, window, long_logit, hidden_layers
+):
+    transformers.MistralConfig(max_position_embeddings=8192, sliding_window=window).save_pretrained(tmp_path)
+    recipe = resolved(tmp_path, "32k", measured=dataclasses.replace(MEASURED, is_heavily_damaged=is_heavy))
+    short, long = recipe.stages
+    assert (bool(short.loss.logit), bool(long.loss.logit)) == (True, long_logit)
+    for anchor in (short.mix[0], long.mix[0]):
+        assert (len(anchor.hidden_layers) if anchor.loss.hidden else None) == hidden_layers
     assert make_plan(recipe, 1, Hardware("cuda", 80, True)).fits
 
 

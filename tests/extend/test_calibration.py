@@ -116,8 +116,11 @@ def test_a_trial_lowers_the_kl_and_leaves_the_weights_as_they_were(assets, tmp_p
     assert probe.kl_after_training(3e-4, WINDOWS * 3, WINDOWS) < before == probe.mean_logit_kl(WINDOWS)
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_each_choice_is_stored_and_printed_and_the_users_keys_stay(assets, tmp_path, monkeypatch, caplog, dtype):
+@pytest.mark.parametrize(("dtype", "max_kl"), [("fp32", 0), ("bf16", math.inf)])
+def test_each_choice_is_stored_and_printed_and_the_users_keys_stay(
+    assets, tmp_path, monkeypatch, caplog, dtype, max_kl
+):
+    monkeypatch.setattr(calibrate, "MAX_SHORT_KL", max_kl)
     monkeypatch.setattr(calibrate, "MIN_SEQUENCES_FOR_SEARCH", 0)
     caplog.set_level(logging.INFO)
     keys = {"rope": {"target_length": 1024, "factor": 6}, "auto": {"tokens": "20k"}, "precision": dtype}
@@ -128,3 +131,4 @@ def test_each_choice_is_stored_and_printed_and_the_users_keys_stay(assets, tmp_p
     assert f"temperature {recipe.rope.temperature:.3g}" in starred
     assert f"Learning rate: {recipe.stages[0].lr:g}." in caplog.text
     assert f"Q/Q {recipe.stages[1].mix[0].relation_weights.q:g} " in caplog.text
+    assert ("Damage: heavy" in caplog.text) == bool(recipe.stages[1].loss.logit) == (max_kl == 0)

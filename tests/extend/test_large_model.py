@@ -104,7 +104,7 @@ def test_a_model_on_two_devices_generates_and_measures_as_on_one(assets, two_dev
         text = model.generate(prompt, do_sample=False, min_new_tokens=4, max_new_tokens=4)[0].tolist()
         rounding = rounding_kl(model, [window])
         probe = Probe(model, plan)
-        norm = probe.gradient_norm(probe.relation_kl(window, "k"))
+        norm = probe.gradient_norm(probe.relation_kl(window, "k") + probe.logit_kl(window))  # OLMo 3's K/K is 0 here
         return [*text, rounding, norm, probe.scaling_kl(window), probe.kl_after_training(1e-2, [window] * 2, [window])]
 
     with context:

@@ -16,7 +16,7 @@ from linearard_dist.extend.calibration.learning_rate import choose_learning_rate
 from linearard_dist.extend.calibration.memory import plan_for_probe
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.relation_weights import choose_relation_weights
-from linearard_dist.extend.calibration.scaling import choose_scaling
+from linearard_dist.extend.calibration.scaling import MAX_SHORT_KL, choose_scaling, scaling_cost
 from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.planning.plan import Plan
@@ -34,6 +34,7 @@ class Calibration(NamedTuple):
 
     scaling: Rope
     relation_weights: RelationWeights = RelationWeights()
+    is_heavily_damaged: bool = False
     lr: float | None = None
 
 
@@ -47,7 +48,7 @@ def calibrate(
     lr_guess: float | None,
     separate_teacher: Any = None,
 ) -> Calibration:
-    """Measure the scaling, the relations' weights and the learning rate. Each builds on those before it.
+    """Measure the scaling, its damage, the relations' weights and the rate. Each builds on those before it.
 
     Args:
         model: the base model on `devices`, in the plan's precision. It is of no use afterwards.
@@ -73,15 +74,25 @@ def calibrate(
             log.info("Scaling: the one with *, by the untrained model's losses.\n%s", textwrap.indent(table, "  "))
             probe.use_scaling(scaling)
 
+        is_heavily_damaged = searches and _is_heavily_damaged(probe, text, plan.recipe.is_repair)
+
         weights = RelationWeights()
         if plan.spec.teacher_has_same_shape:
             weights, evidence = choose_relation_weights(probe, held_out[:2])
             log.info("Relation weights: %s.", evidence)
 
         if not searches or lr_guess is None:
-            return Calibration(scaling, weights)
+            return Calibration(scaling, weights, is_heavily_damaged)
         before = probe.mean_logit_kl(held_out)
         trial = functools.partial(probe.kl_after_training, training=training, held_out=held_out)
         lr, evidence = choose_learning_rate(trial, lr_guess, before)
         log.info("Learning rate: %g. In %d steps, the KL went from %.3f to %s.", lr, len(training), before, evidence)
-    return Calibration(scaling, weights, lr)
+    return Calibration(scaling, weights, is_heavily_damaged, lr)
+
+
+def _is_heavily_damaged(probe: Probe, text: CalibrationText, is_repair: bool) -> bool:
+    kl = probe.mean_logit_kl(text.windows[:HELD_OUT_WINDOWS]) if is_repair else scaling_cost(probe, text)
+    is_heavy = kl > MAX_SHORT_KL
+    choice = "heavy, so the recipe distils more" if is_heavy else "light"
+    log.info("Damage: %s. The untrained model's short KL is %.3f, and the limit is %g.", choice, kl, MAX_SHORT_KL)
+    return is_heavy

@@ -59,7 +59,7 @@ def choose_scaling(
                 return losses
         probe.use_scaling(scaling)
         losses = Losses(
-            short_kl=statistics.fmean(map(probe.scaling_kl, text.windows[:SHORT_WINDOWS])),
+            short_kl=scaling_cost(probe, text),
             tail=probe.answer_loss(long_text),
             far_facts=statistics.fmean(map(probe.answer_loss, drills)),
         )
@@ -87,6 +87,11 @@ def choose_scaling(
     rows = [["*" * (scaling == chosen), _label(scaling), *losses, losses.total] for scaling, losses in measured]
     headers = ["", "scaling", "short KL", "tail loss", "far facts", "total"]
     return chosen, tabulate(rows, headers, tablefmt="plain", floatfmt=".3f")
+
+
+def scaling_cost(probe: Probe, text: CalibrationText) -> float:
+    """Return the KL on short text that the probe's present scaling costs."""
+    return statistics.fmean(map(probe.scaling_kl, text.windows[:SHORT_WINDOWS]))
 
 
 def _with_drills(window: np.ndarray, vocabulary: Vocabulary, target: int, rng: np.random.Generator) -> Sample:
