@@ -10,7 +10,7 @@ from linearard_dist.extend.request import load_request
 from tests.support.jobs import ROOT
 
 SHAPES = ROOT / "benchmarks/shapes"
-MEASURED_SECONDS = 239  # SmolLM2-135M to 32K on one H100
+MEASURED = json.loads((ROOT / "benchmarks/results/extend.json").read_text())["results"]
 SMOLLM2_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
                 "num_key_value_heads": 3}  # fmt: skip
 
@@ -24,10 +24,12 @@ def plan(tmp_path):
     return plan
 
 
-def test_the_total_agrees_with_the_measured_command(plan, tmp_path):
+@pytest.mark.parametrize(("row", "shape"), [("135M", SMOLLM2_135M), ("1.7B", {})])
+def test_the_total_agrees_with_the_measured_command(plan, tmp_path, row, shape):
     config = json.loads((SHAPES / "smollm2-1.7b/config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | SMOLLM2_135M))
-    assert plan(model=tmp_path)["total_hours"] * 3600 == pytest.approx(MEASURED_SECONDS, rel=0.3)
+    (tmp_path / "config.json").write_text(json.dumps(config | shape))
+    (seconds,) = [result["seconds"] for result in MEASURED if result["row"] == row]
+    assert plan(model=tmp_path)["total_hours"] * 3600 == pytest.approx(seconds, rel=0.3)
 
 
 @pytest.mark.parametrize(
