@@ -62,6 +62,17 @@ class Models:
         return ModelSampler(model, _free_bytes(self.plan, loaded, self.devices))
 
 
+def load_sampler(plan: Plan, devices: Sequence[torch.device]) -> ModelSampler:
+    """Return a sampler of the teacher, for a rank that only generates.
+
+    On one device the weights do not pass through host memory as a whole, which a node's ranks would fill together.
+    """
+    if len(devices) > 1 or not weights_fit(plan, devices):
+        return Models(plan, devices).teacher_sampler()
+    model = _load_teacher(plan, device_map=devices[0])
+    return ModelSampler(model, _free_bytes(plan, [model], devices))
+
+
 def release_memory() -> None:
     """Give the device memory of models that are no longer referenced back, so that other processes can use it."""
     gc.collect()

@@ -198,13 +198,26 @@ def _resolve_with_teacher(
         chosen = calibrate(models.base(), plan, devices, scalings, text, vocabulary, lr_guess, separate_teacher)
     elif auto.calibrate:
         log.warning(NOT_CALIBRATED)
-    measured = dataclasses.replace(
-        measured,
-        lr=chosen.lr or measured.lr,
-        relation_weights=chosen.relation_weights,
-        is_heavily_damaged=chosen.is_heavily_damaged,
+    return _calibrated_recipe(request, chosen, measured, plan)
+
+
+def _calibrated_recipe(request: Request, chosen: Calibration, measured: Measurements, plan: Plan) -> Recipe:
+    """The job was accepted without the terms for heavy damage, so they are left out if they alone would not fit."""
+    spec = build_spec(request, chosen.scaling)
+    ranks = plan.layout.size
+    measured = dataclasses.replace(measured, lr=chosen.lr or measured.lr, relation_weights=chosen.relation_weights)
+    light = _automatic_recipe(request, chosen.scaling, spec, measured, ranks)
+    if not chosen.is_heavily_damaged:
+        return light
+    measured = dataclasses.replace(measured, is_heavily_damaged=True)
+    heavy = _automatic_recipe(request, chosen.scaling, spec, measured, ranks)
+    light_fits, heavy_fits = (
+        choose_plan(recipe, ranks, plan.hardware, spec).training_fits for recipe in (light, heavy)
     )
-    return _automatic_recipe(request, chosen.scaling, build_spec(request, chosen.scaling), measured, plan.layout.size)
+    if light_fits and not heavy_fits:
+        log.warning("The terms for heavy damage do not fit these GPUs, so the recipe is that for light damage.")
+        return light
+    return heavy
 
 
 def _calibration_devices(plan: Plan, node_devices: Sequence[torch.device]) -> tuple[torch.device, ...]:

@@ -143,7 +143,7 @@ def serve(peers: Peers, infos: Sequence[RankInfo], hardware: Hardware) -> None:
     recipe = load_recipe(task["recipe"])
     plan = choose_plan(recipe, len(infos), hardware, read_spec(recipe))
     with _share_of_cores(peers, infos, len(group.devices)):
-        _answer_requests(peers, loading.Models(plan, group.devices).teacher_sampler().sample)
+        _answer_requests(peers, loading.load_sampler(plan, group.devices).sample)
     loading.release_memory()  # rank 0 may calibrate on these devices next
     peers.post(_reply_key(peers.rank))
 

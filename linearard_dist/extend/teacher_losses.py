@@ -16,13 +16,16 @@ def with_losses_for_teacher(recipe: Recipe, spec: ModelSpec) -> Recipe:
 
     A teacher of another shape has only `logit` to give, and only within its native length. A separate teacher whose
     attention covers the long batches gives `logit` there too. One with a shorter sliding window in every layer never
-    does, since it would teach the student to ignore far text.
+    does, since it would teach the student to ignore far text. Only the model's own original gives `hidden`: any other
+    teacher's hidden states may lie in an unrelated basis.
     """
     stages = []
     for stage in recipe.stages:
         keys = stage.model_dump(exclude_unset=True)
         for batch in (keys, *keys.get("mix", ())):
             _adapt(batch, spec)
+            if spec.separate_teacher and not recipe.is_repair:
+                batch["loss"].pop("hidden", None)
         stages.append(Stage.model_validate(keys))
     return recipe.model_copy(update={"stages": tuple(stages)})
 

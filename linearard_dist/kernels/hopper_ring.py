@@ -142,7 +142,7 @@ def load_vector(ring, index):
 
 @gluon.jit
 def weighted_softmax(logits, mine, ring, slot, ahead, scale2, MODEL: gl.constexpr, AS_QUERY: gl.constexpr,
-              AS_KEY: gl.constexpr):  # fmt: skip
+                     AS_KEY: gl.constexpr):  # fmt: skip
     """One model's upstream * P for a tile, or its transpose, or their sum. `ahead` is None off the diagonal."""
     if AS_QUERY:
         as_query = gl.exp2(gl.fma(logits, scale2, -mine[MODEL][:, None])) * mine[2 + MODEL][:, None]

@@ -13,10 +13,10 @@ from linearard_dist.planning.plan import BatchPlan
 
 
 class JointObjective(Objective):
-    """Has the terms of all `objectives`, so its taps are those that a pass must return to serve each of them."""
+    """The taps that a pass must return to serve all `objectives`. It has no loss: each computes its own."""
 
     def __init__(self, objectives: Sequence[Objective]) -> None:
-        self.terms = [term for objective in objectives for term in objective.terms]
+        self.terms = []
         self.student_taps = sorted({tap for objective in objectives for tap in objective.student_taps})
         self.teacher_taps = sorted({tap for objective in objectives for tap in objective.teacher_taps})
 

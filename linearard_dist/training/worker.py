@@ -15,6 +15,7 @@ from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
 from linearard_dist.extend import sampling_pool
 from linearard_dist.extend.describe import describe_choices, unused_keys
+from linearard_dist.extend.loading import release_memory
 from linearard_dist.extend.request import Request
 from linearard_dist.extend.resolve import resolve
 from linearard_dist.models.spec import read_spec
@@ -178,8 +179,7 @@ class _Worker:
         peers.all_gather("trained", None, "to finish training")
         if bridge:
             bridge.shutdown()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
 
     def _train(
         self, guard: Guard, run: RunFolder, sampler: Sampler, receiver: Receiver | None, evaluation: JobEvaluation

@@ -13,10 +13,12 @@ from linearard_dist.config.data import SYNTHETIC_CORPORA
 from linearard_dist.config.names import name_corpora
 from linearard_dist.errors import InputError
 from linearard_dist.extend.auto_recipe import Measurements, apply_rule, tokens_drawn
+from linearard_dist.extend.calibration.calibrate import Calibration
 from linearard_dist.extend.corpus_stats import CorpusStats
 from linearard_dist.extend.describe import unused_keys
 from linearard_dist.extend.lengths import with_true_lengths
 from linearard_dist.extend.request import load_request
+from linearard_dist.extend.resolve import _calibrated_recipe
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.models import hub
@@ -78,6 +80,24 @@ def test_only_heavy_damage_adds_terms_and_no_windowed_teacher_teaches_far_text(
     for anchor in (short.mix[0], long.mix[0]):
         assert (len(anchor.hidden_layers) if anchor.loss.hidden else None) == hidden_layers
     assert make_plan(recipe, 1, Hardware("cuda", 80, True)).fits
+
+
+def test_an_unrelated_teacher_of_the_same_shape_gives_no_hidden_states():
+    heavy = dataclasses.replace(MEASURED, is_heavily_damaged=True)
+    recipe = resolved(LLAMA_8B, "32k", f"teacher={LLAMA_8B}", measured=heavy)
+    assert [stage.mix[0].loss.hidden for stage in recipe.stages] == [0, 0]
+    assert recipe.stages[1].loss.logit
+
+
+@pytest.mark.parametrize(("target", "keeps_terms"), [("128k", True), ("256k", False)])
+def test_the_terms_for_heavy_damage_never_make_an_accepted_job_too_large(target, keeps_terms):
+    arguments = (LLAMA_8B, target, "parallel.teachers=2")
+    hardware = Hardware("cuda", 80, True)
+    accepted = make_plan(resolved(*arguments), 8, hardware)
+    chosen = Calibration(scaling_for(*arguments), is_heavily_damaged=True)
+    recipe = _calibrated_recipe(request_for(*arguments), chosen, MEASURED, accepted)
+    assert bool(recipe.stages[1].loss.logit) == keeps_terms
+    assert make_plan(recipe, 8, hardware).training_fits
 
 
 def test_the_rules_betas_give_way_to_the_users_even_if_those_are_the_schemas_default():

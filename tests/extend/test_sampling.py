@@ -4,8 +4,10 @@ import pytest
 import torch
 import transformers
 
-from linearard_dist.extend import sampling
+from linearard_dist.extend import loading, sampling
 from linearard_dist.extend.sampling import Decoding, ModelSampler, Prompt
+from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.planning.planner import make_plan
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,6 +25,15 @@ def test_the_batch_does_not_change_a_continuation(model):
     assert len(set(map(tuple, together))) == len(prompts)
     assert {3, 10} <= set(map(len, together)) <= set(range(3, 11))
     assert not any(token in decoding.stop_ids for row in together for token in row)
+
+
+def test_a_rank_that_only_generates_samples_as_rank_0_does(assets, tmp_path):
+    plan = make_plan(assets.recipe(tmp_path), 1, Hardware("cpu", 8, False))
+    devices = [torch.device("cpu")]
+    prompts = [Prompt([0], [row]) for row in range(4)]
+    decoding = Decoding(min_tokens=6, max_tokens=6, temperature=1.0, stop_ids=[1], suppressed_ids=[])
+    expected = loading.Models(plan, devices).teacher_sampler().sample(prompts, decoding)
+    assert loading.load_sampler(plan, devices).sample(prompts, decoding) == expected
 
 
 def test_tokens_follow_the_distribution_that_transformers_samples_from(model, monkeypatch):
