@@ -40,7 +40,8 @@ def relation_kl(
         backend: "triton", "chunked" (plain PyTorch, any device), or "auto": Triton on a GPU and chunked elsewhere.
 
     Returns:
-        The loss in fp32 (fp64 for fp64 input), with the same bits on every run. It has no second derivative.
+        The loss in fp32 (fp64 for fp64 input), with the same bits on every run. On Hopper, its gradient may vary in
+        the last bits, except under `torch.use_deterministic_algorithms`. It has no second derivative.
     """
     return _kl(student, None, teacher, None, mask, causal, scale, reduction, backend)
 
