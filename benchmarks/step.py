@@ -6,7 +6,6 @@ The baseline in the same process is the same step in an ordinary loop, where tra
 import argparse
 import copy
 import functools
-import gc
 import os
 import re
 import statistics
@@ -27,7 +26,7 @@ from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.extend.request import load_request
 from linearard_dist.extend.resolve import resolve_without_weights
 from linearard_dist.models.recompute import Recompute
-from linearard_dist.parallel.hardware import GIB, Hardware
+from linearard_dist.parallel.hardware import GIB, Hardware, release_memory
 from linearard_dist.planning.duration import count_flops
 from linearard_dist.planning.memory import trainable_parameters
 from linearard_dist.planning.plan import Plan
@@ -158,8 +157,7 @@ def main(words: list[str] | None = None) -> None:
         if case in ORDINARY and not arguments.no_baseline:
             loops["ordinary"] = functools.partial(time_ordinary_loop, build=functools.partial(random_model, plan))
         for label, loop in loops.items():
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
             left_over = round(torch.cuda.memory_allocated() / GIB, 1)
             results.append({"case": case, "loop": label, **loop(plan), "left_over_gib": left_over})
             print(results[-1], flush=True)

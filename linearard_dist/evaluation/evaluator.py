@@ -6,15 +6,12 @@ three more. What a folder holds for the same model, suite and data is not measur
 
 import dataclasses
 import functools
-import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
-
-import torch
 
 from linearard_dist import progress
 from linearard_dist.config.evaluation import Limits
@@ -28,6 +25,7 @@ from linearard_dist.evaluation.runner import open_runner
 from linearard_dist.evaluation.suite import Suite
 from linearard_dist.hashing import digest
 from linearard_dist.models.fingerprint import weights_hash
+from linearard_dist.parallel.hardware import release_memory
 
 REVISION = 5  # raise it with any change to what a gate's `measure` gives, or old records are reused
 TEACHER = "teacher"
@@ -175,8 +173,7 @@ class Evaluator:
         start_time = time.monotonic()
         with progress.phase(f"Evaluating the {results.LABELS[role]}") as phase:
             mine = self._measure_share(role, load, window, missing, measured.get(TEACHER), own.seconds, phase)
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
             shares = self._communicator.all_gather(mine)
         for place, (measure, _) in enumerate(missing):
             records = [record for share in shares for record in share[place]]

@@ -3,7 +3,6 @@
 Throughout, `devices` has the device of each rank whose memory is used, this rank's first.
 """
 
-import gc
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -71,12 +70,6 @@ def load_sampler(plan: Plan, devices: Sequence[torch.device]) -> ModelSampler:
         return Models(plan, devices).teacher_sampler()
     model = _load_teacher(plan, device_map=devices[0])
     return ModelSampler(model, _free_bytes(plan, [model], devices))
-
-
-def release_memory() -> None:
-    """Give the device memory of models that are no longer referenced back, so that other processes can use it."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def ranks_per_copy(plan: Plan, node_devices: Sequence[torch.device]) -> int | None:

@@ -36,7 +36,7 @@ from linearard_dist.extend.teacher_losses import with_losses_for_teacher
 from linearard_dist.models import hub
 from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.spec import ModelSpec, build_spec
-from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.parallel.hardware import Hardware, release_memory
 from linearard_dist.planning.job_time import NO_PREPARATION, Preparation
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import choose_plan, make_plan
@@ -145,7 +145,7 @@ def resolve(
 
     with run.lock(), run.syncing():
         recipe = _resolve_with_teacher(request, plan, estimates, tokenizer, run, pool or SamplingPool([device]))
-    loading.release_memory()
+    release_memory()
     return recipe
 
 
@@ -183,7 +183,7 @@ def _resolve_with_teacher(
         request = request.model_copy(update={"precision": "fp32"})
         plan = in_fp32
         models = loading.Models(plan, pool.group_devices(plan))
-        loading.release_memory()
+        release_memory()
 
     measured = _with_synthetic_corpora(measured, models, pool, tokenizer, run)
     chosen = Calibration(plan.recipe.rope)
@@ -191,7 +191,7 @@ def _resolve_with_teacher(
     if auto.calibrate and probe_fits(plan, devices):
         if devices != models.devices:  # other groups had some of them until now
             models = loading.Models(plan, devices)
-            loading.release_memory()
+            release_memory()
         scalings = Scalings(request, spec.base_config)
         lr_guess = None if auto.lr else measured.lr
         separate_teacher = models.separate_teacher()

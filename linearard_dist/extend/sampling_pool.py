@@ -20,7 +20,7 @@ from linearard_dist.extend.sampling import Decoding, Prompt, SampleFunction
 from linearard_dist.models.spec import read_spec
 from linearard_dist.parallel.device_groups import device_group, group_members, node_devices
 from linearard_dist.parallel.groups import RankInfo, cpu_threads
-from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.parallel.hardware import Hardware, release_memory
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
 from linearard_dist.planning.planner import choose_plan
@@ -144,7 +144,7 @@ def serve(peers: Peers, infos: Sequence[RankInfo], hardware: Hardware) -> None:
     plan = choose_plan(recipe, len(infos), hardware, read_spec(recipe))
     with _share_of_cores(peers, infos, len(group.devices)):
         _answer_requests(peers, loading.load_sampler(plan, group.devices).sample)
-    loading.release_memory()  # rank 0 may calibrate on these devices next
+    release_memory()  # rank 0 may calibrate on these devices next
     peers.post(_reply_key(peers.rank))
 
 

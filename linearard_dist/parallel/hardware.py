@@ -1,5 +1,6 @@
 """The device and the memory that each rank has, either measured or assumed for a plan."""
 
+import gc
 import math
 from typing import NamedTuple
 
@@ -44,3 +45,9 @@ class Hardware(NamedTuple):
         ranks_per_node = per_node * ranks_per_gpu
         nodes = tuple(min(ranks_per_node, size - first) for first in range(0, size, ranks_per_node))
         return cls("cuda", gib=gib / ranks_per_gpu, bf16=True, nodes=nodes)
+
+
+def release_memory() -> None:
+    """Give the device memory of models that are no longer referenced back, so that other processes can use it."""
+    gc.collect()
+    torch.cuda.empty_cache()

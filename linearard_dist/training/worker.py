@@ -15,14 +15,13 @@ from linearard_dist.data.samples import Sampler
 from linearard_dist.errors import JobError, RankLostError, first_line
 from linearard_dist.extend import sampling_pool
 from linearard_dist.extend.describe import describe_choices, unused_keys
-from linearard_dist.extend.loading import release_memory
 from linearard_dist.extend.request import Request
 from linearard_dist.extend.resolve import resolve
 from linearard_dist.models.spec import read_spec
 from linearard_dist.ops.attention import choose_backend
 from linearard_dist.parallel import groups
 from linearard_dist.parallel.bridge import Receiver, Sender
-from linearard_dist.parallel.hardware import Hardware
+from linearard_dist.parallel.hardware import Hardware, release_memory
 from linearard_dist.parallel.heartbeat import Heartbeat
 from linearard_dist.parallel.launch import Launch
 from linearard_dist.parallel.peers import Peers

@@ -62,7 +62,7 @@ def run_job(on_rank_0):
 
 def test_the_groups_share_the_prompts_in_small_messages_and_free_their_devices(assets, shares, monkeypatch):
     released = []
-    monkeypatch.setattr(loading, "release_memory", lambda: released.append(1))
+    monkeypatch.setattr(sampling_pool, "release_memory", lambda: released.append(1))
     monkeypatch.setattr(sampling_pool, "MAX_MESSAGE_TOKENS", 16)  # four rows
     plan = make_plan(assets.recipe("run", "parallel={}"), len(INFOS), HARDWARE)
     prompts = [Prompt([row], [0, row]) for row in range(14)]
