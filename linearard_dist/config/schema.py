@@ -125,6 +125,8 @@ class RunSettings(Section):
     """`auto` is bf16 on Ampere and later. Master weights are always fp32."""
     attention: Annotated[str, one_of("auto", "sdpa", "flash")] = "auto"
     """`auto` is flash-attn 4 on Hopper if it is installed, and otherwise SDPA."""
+    fp8_gradients: bool = True
+    """On Hopper in bf16, pass gradients through large frozen projections in FP8. The forward pass stays in bf16."""
     sliding_window: Annotated[str, one_of("keep", "remove")] = "keep"
     """`remove` drops the model's sliding window, in training and in the export."""
     trust_remote_code: bool = False

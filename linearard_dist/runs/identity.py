@@ -8,7 +8,7 @@ from linearard_dist.hashing import digest
 # These say how and where a run is carried out. The models and the data are compared by content instead of by path.
 _FREE_TO_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("model", "teacher", "output", "data", "parallel", "memory", "deepspeed", "attention"), True),
-    **dict.fromkeys(("checkpoint", "eval", "wandb", "trust_remote_code"), True),
+    **dict.fromkeys(("checkpoint", "eval", "wandb", "trust_remote_code", "fp8_gradients"), True),
     "stages": {"__all__": {"micro_batch": True, "mix": {"__all__": {"micro_batch"}}}},
 }
 

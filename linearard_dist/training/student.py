@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
 from linearard_dist.data.samples import Sample, Sampler
+from linearard_dist.kernels.devices import is_hopper
 from linearard_dist.losses.base import Outputs
 from linearard_dist.losses.next_token import Head
-from linearard_dist.models import hub, tuning
+from linearard_dist.models import hub, projections, tuning
 from linearard_dist.models.decoder import Decoder
 from linearard_dist.models.positions import PositionMaker, Positions
 from linearard_dist.models.self_check import patch_and_verify
@@ -127,6 +128,10 @@ class Student:
             torch.manual_seed(recipe.seed)
             with device:
                 tuning.add_lora(model, spec.projections, recipe.tune)
+        if plan.memory.resident:
+            projections.fuse_lora(model)
+            if recipe.fp8_gradients and plan.dtype == torch.bfloat16 and is_hopper(device):
+                projections.use_fp8_gradients(model)
         self.engine = engine.Engine(
             tuning.weight_owners(*models, self._head),
             tuning.trainable(model),

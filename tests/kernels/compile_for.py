@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from linearard_dist.kernels import (
     elementwise,
+    fp8,
     grouped_attention,
     grouped_hopper,
     kl_hopper,
@@ -77,6 +78,9 @@ def launch_all(capability):
     elementwise.swiglu_backward(x, x, x)
     logits, ids = torch.zeros(4, 5000, dtype=torch.bfloat16), torch.zeros(4, dtype=torch.long)
     vocabulary.losses(logits, logits, ids, torch.ones(4), torch.ones(4, dtype=torch.bool), 1, 1)
+    if capability == 90:
+        fp8.quantize_rows(logits)
+        fp8.quantize_columns(logits, fp8.column_scales(logits))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
-HOPPER_KERNELS = {"kl_hopper._backward", "kl_triangle._backward", "grouped_hopper._attend"}
+HOPPER_KERNELS = {"kl_hopper._backward", "kl_triangle._backward", "grouped_hopper._attend", "fp8._quantize_rows"}
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():
