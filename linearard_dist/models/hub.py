@@ -231,7 +231,7 @@ def _download(model: str, patterns: tuple[str, ...]) -> Path:
             ignore_patterns=[f"*/{pattern}" for pattern in patterns],
         )
         try:
-            folder = download(tqdm_class=_progress_bar_class(phase))
+            folder = download(tqdm_class=_progress_bar_class(phase), local_files_only=huggingface_hub.is_offline_mode())
         except huggingface_hub.errors.LocalEntryNotFoundError:
             folder = download(local_files_only=True)  # whose error names the missing files
     return Path(folder)

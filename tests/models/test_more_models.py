@@ -120,3 +120,12 @@ def test_an_offline_node_needs_only_the_files_that_it_uses_and_names_a_missing_o
     assert hub.load_tokenizer("org/fine")
     with pytest.raises(InputError, match=r"LICENSE\.txt.*hf download org/unlicensed"):
         auxiliary_files.fetch("org/unlicensed")
+
+
+def test_an_offline_node_asks_for_no_list_of_files(assets, tmp_path, monkeypatch):
+    """`from_pretrained` caches none, and huggingface_hub 1 raises where it may not fetch one."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", lambda *_, **__: pytest.fail("it asked the Hub"))
+    commit = "d" * 40
+    shutil.copytree(assets.model(), tmp_path / "models--org--unlisted/snapshots" / commit)
+    assert hub.load_tokenizer(f"org/unlisted@{commit}")
