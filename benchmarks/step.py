@@ -50,6 +50,7 @@ CASES = {  # a recipe, a shape, and overrides
     "8b-128k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "rope.factor=16"]),
     "8b-256k": (LORA_RECIPE, "llama3-8b", [_LONGEST, "stages.0.seq_len=256k", "rope.factor=32", "memory.gib=76"]),
     "8b-auto": ("auto-short", "llama3-8b", []),
+    "8b-auto-bf16": ("auto-short", "llama3-8b", ["fp8_gradients=false"]),
     "8b-auto-long": ("auto-long", "llama3-8b", []),
     "1.7b-auto": ("auto-short", "smollm2-1.7b", []),
     "gemma3-1b-4k": (LORA_RECIPE, "gemma3-1b", [_EVERY_TERM]),
@@ -139,13 +140,13 @@ def time_student(plan: Plan) -> dict[str, Any]:
     }
 
 
-def main(words: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--output", type=Path, default=RESULTS / "step.json")
     parser.add_argument("--no-baseline", action="store_true", help="leave the ordinary loop out")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args()
     require_gpu()
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from linearard_dist.kernels.devices import kernel_module
 
-# Rounding a gradient to FP8 costs what the product saves at about 900 input features, and rounding a weight at about
+# Rounding a gradient to FP8 costs what the product saves at about 1,200 input features, and rounding a weight at about
 # as many tokens.
 FP8_MIN_FEATURES = 2048
 FP8_MIN_TOKENS = 2048
@@ -27,7 +27,9 @@ class _Fp8Gradient(torch.autograd.Function):
         layer = ctx.layer
         values, scales = fp8.quantize_rows(upstream.contiguous())
         weight = fp8.quantize_columns(layer.weight, layer.scales)  # anew each time, so that it takes no memory
-        return torch._scaled_mm(values, weight, scales, layer.scales, out_dtype=upstream.dtype), None
+        # The fast accumulation's error is a tenth of the rounding's.
+        gradient = torch._scaled_mm(values, weight, scales, layer.scales, out_dtype=upstream.dtype, use_fast_accum=True)
+        return gradient, None
 
 
 class Fp8GradientLinear(nn.Linear):
@@ -65,11 +67,11 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _fused_lora_class(layer_class: type) -> type:
+def _fused_lora_class(layer_class: type[Any]) -> type:
     return type(layer_class.__name__, (layer_class,), {"forward": _lora_forward})
 
 
-def fuse_lora(model: nn.Module) -> None:
+def fuse_lora(model: Any) -> None:
     """Speed up any LoRA layers, in place. They then read B's weight without calling B, so ZeRO-3 must not shard it."""
     for module in model.modules():
         if hasattr(module, "lora_B"):

@@ -10,7 +10,7 @@ from linearard_dist.models.recompute import Recompute
 from linearard_dist.models.spec import ModelSpec
 from linearard_dist.parallel.layout import Layout
 
-# Per second on one H100, by this count. The 7B and 8B steps in benchmarks/results/step.json reach 534e12 to 632e12.
+# Per second on one H100, by this count. The 7B and 8B steps in benchmarks/results/step.json reach 512e12 to 682e12.
 FLOPS = 580e12
 ALL_TO_ALL_COST = 0.03  # assumed slow-down for each doubling of the sequence-parallel size
 CROSS_NODE_COST = 0.5  # assumed slow-down for a sequence group that spans nodes
