@@ -5,10 +5,12 @@ scores the value of a repeated line. A table has no wording of its own, and no l
 """
 
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from linearard_dist.data.chat_template import ChatTemplate
 from linearard_dist.data.row_parser import IGNORED_LABEL
 
 # The text of a line before and after its value. {0} is the key, and {1} to {3} are the table's field names.
@@ -30,8 +32,18 @@ ALPHABETS = (string.digits, string.hexdigits[:16], string.ascii_uppercase + stri
 TABLE_SHARE = (0.5, 0.8)  # the least and the most of a row's tokens that come before the first repeated line
 OTHER_LAYOUT_SHARE = 0.5  # of the rows repeat their lines in another layout
 LINES_AT_ONCE = 32
+WORD_CANDIDATES = 4096  # so many tokens are looked at for words
 
 Encode = Callable[[list[str]], list[list[int]]]
+
+
+def record_rows(tokenizer: Any, length: int, rng: np.random.Generator) -> Iterator[tuple[list[int], list[int]]]:
+    """Yield rows of `make_records` without end. Their words are the model's own tokens, and so in its languages."""
+    tokens = tokenizer.batch_decode(rng.integers(len(tokenizer), size=(WORD_CANDIDATES, 1)))
+    words = [token.strip() for token in tokens if token.strip().isalpha()] or ["item"]
+    encode = ChatTemplate(tokenizer).encode_each_within
+    while True:
+        yield make_records(length, words, encode, rng)
 
 
 def make_records(

@@ -176,8 +176,7 @@ def _resolve_with_teacher(
     vocabulary = Vocabulary.of(tokenizer, spec.vocab_size)
     largest_first = sorted(measured.corpora.values(), key=lambda stats: -stats.tokens)
     documents = [document for stats in largest_first for document in stats.opening]
-    encoder = DocumentTokenizer(tokenizer, spec.vocab_size)
-    text = CalibrationText(documents, plan.recipe.stages[0].seq_len, encoder, vocabulary.bos, request.seed)
+    text = CalibrationText(documents, plan.recipe.stages[0].seq_len, tokenizer, spec.vocab_size, request.seed)
     chooses_precision = auto.calibrate and request.precision == "auto"
     if chooses_precision and (in_fp32 := _plan_if_fp32_is_needed(models.base(), plan, text, node_devices)):
         request = request.model_copy(update={"precision": "fp32"})

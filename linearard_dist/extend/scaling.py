@@ -20,6 +20,9 @@ SPARE_RANGES = dict.fromkeys(("llama3", "yarn", "longrope"), (1.25, 1, 1.5, 2)) 
 # Frequencies with fewer rotations than the first in the native length are scaled in full, and those with more than the
 # second not at all. YaRN keeps its own, since llama.cpp reads no others.
 CUT_OFFS = ((1, 32), (3, 19))
+# A further candidate leaves only the wavelengths below this many tokens unscaled. Its gentler ramp costs more KL, but
+# some models then keep far more of their skill among look-alike lines.
+UNSCALED_WAVELENGTH = 64
 # The temperature is 1 + this × ln(stretch). YaRN has 0.1.
 TEMPERATURE_COEFFICIENTS = (0.065, 0.03, 0.1)
 # With one of these keys, the user has chosen the temperature, and the rule adds none.
@@ -62,10 +65,12 @@ class Scalings:
 
     def shapes(self) -> list[Shape]:
         """Every shape that is worth measuring, the default first. Some may give the same scaling."""
+        low, high = CUT_OFFS[0]
+        wide = (low, max(high, self._native // UNSCALED_WAVELENGTH))
         return [
             Shape(rope_type, spare_range, cut_offs)
             for rope_type in self._types()
-            for spare_range, cut_offs in itertools.product(SPARE_RANGES.get(rope_type, (1,)), CUT_OFFS)
+            for spare_range, cut_offs in itertools.product(SPARE_RANGES.get(rope_type, (1,)), (*CUT_OFFS, wide))
         ]
 
     def build(self, shape: Shape, temperature_coefficient: float = TEMPERATURE_COEFFICIENTS[0]) -> Rope:

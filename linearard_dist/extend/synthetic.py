@@ -14,7 +14,7 @@ from linearard_dist.data.row_parser import IGNORED_LABEL
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.errors import InputError
 from linearard_dist.extend.quiz import make_quiz, without_unfinished_sentence
-from linearard_dist.extend.records import make_records
+from linearard_dist.extend.records import record_rows
 from linearard_dist.extend.sampling import Decoding, Prompt, SampleFunction
 
 MIN_ROWS = 8
@@ -25,7 +25,6 @@ QUIZZES_PER_PASSAGE = 4
 # Some models nearly always end a text right after their start token, so the end is suppressed at first.
 MIN_PASSAGE_TOKENS = 32
 MIN_TURN_TOKENS = 4
-RECORD_WORDS = 4096  # so many tokens are looked at for words to put into records
 
 JsonRow = dict[str, Any]  # a line of a corpus file
 
@@ -108,15 +107,9 @@ class SyntheticGenerator:
         return rows
 
     def _records(self, count: int) -> list[JsonRow]:
-        """Their words are tokens of the model's own vocabulary, so they are in its languages."""
-        tokens = self._tokenizer.batch_decode(self._rng.integers(len(self._tokenizer), size=(RECORD_WORDS, 1)))
-        words = [token.strip() for token in tokens if token.strip().isalpha()] or ["item"]
-        length = self._length - len(self._opening)
-        encode = self._template.encode_each_within
+        rows = record_rows(self._tokenizer, self._length - len(self._opening), self._rng)
         with progress.phase(f"Generating {AUTO_RECORDS}", count, "tables") as phase:
-            return [
-                self._labelled_row(*make_records(length, words, encode, self._rng)) for _ in phase.track(range(count))
-            ]
+            return [self._labelled_row(*next(rows)) for _ in phase.track(range(count))]
 
     def _labelled_row(self, ids: list[int], labels: list[int]) -> JsonRow:
         return {"input_ids": self._opening + ids, "labels": [IGNORED_LABEL] * len(self._opening) + labels}

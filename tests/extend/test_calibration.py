@@ -16,14 +16,18 @@ from linearard_dist.extend.calibration.learning_rate import MAX_TRIALS, choose_l
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.relation_weights import choose_relation_weights
 from linearard_dist.extend.calibration.scaling import choose_scaling
+from linearard_dist.extend.request import load_request
 from linearard_dist.extend.resolve import resolve, resolve_without_weights
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.planner import make_plan
 from linearard_dist.runs.folder import RunFolder
+from tests.support.jobs import ROOT
 
 CPU = Hardware("cpu", 8, False)
 WINDOWS = list(np.random.default_rng(0).integers(3, 300, (4, 128)))
+TABLE = object()
+LLAMA_8B = ROOT / "benchmarks/shapes/llama3-8b"
 
 
 @pytest.mark.parametrize("best", [1 / 8, 1, 4])
@@ -62,12 +66,39 @@ class Damaged:
         return 3 if self.factor == 4 else 2
 
 
-@pytest.mark.parametrize(("kl_per_factor", "factor"), [(0.01, 8), (0.018, 6), (0.1, 5), (2, 4)])
-def test_the_factor_is_the_largest_that_short_text_affords_or_else_the_best(assets, tmp_path, kl_per_factor, factor):
-    request = request_for(assets, tmp_path, rope={"target_length": 1024, "native_length": 256})
+class PrefersWideRamp(Damaged):
+    """Its look-ups are better under the widest cut-offs, which cost half as much KL again."""
+
+    def use_scaling(self, scaling):
+        self.factor = scaling.factor
+        self.is_wide = (scaling.high_freq_factor or 0) > 32
+
+    def scaling_kl(self, window):
+        return super().scaling_kl(window) * (1.5 if self.is_wide else 1)
+
+    def answer_loss(self, sample):
+        if sample is TABLE:
+            return 0.6 if self.is_wide else 0.9
+        return super().answer_loss(sample)
+
+
+def chosen_for(probe):
+    request = load_request({"model": LLAMA_8B, "output": "x", "rope": {"target_length": "32k"}, "stages": "auto"})
     scalings = Scalings(request, transformers.AutoConfig.from_pretrained(request.model))
-    text = SimpleNamespace(windows=WINDOWS, long_window=lambda _: np.concatenate(WINDOWS))
-    assert choose_scaling(Damaged(kl_per_factor), scalings, text, Vocabulary(), 1024)[0].factor == factor
+    text = SimpleNamespace(windows=WINDOWS, tables=[TABLE], long_window=lambda _: np.concatenate(WINDOWS))
+    return choose_scaling(probe, scalings, text, Vocabulary(), 32768)[0]
+
+
+@pytest.mark.parametrize(("kl_per_factor", "factor"), [(0.01, 8), (0.018, 6), (0.1, 5), (2, 4)])
+def test_the_factor_is_the_largest_that_short_text_affords_or_else_the_best(kl_per_factor, factor):
+    scaling = chosen_for(Damaged(kl_per_factor))
+    assert (scaling.factor, scaling.high_freq_factor) == (factor, 32)
+
+
+@pytest.mark.parametrize(("kl_per_factor", "expected"), [(0.009, (8, 128)), (0.015, (5, 128)), (0.018, (6, 32))])
+def test_a_wide_ramp_that_keeps_look_ups_is_taken_where_short_text_affords_it(kl_per_factor, expected):
+    scaling = chosen_for(PrefersWideRamp(kl_per_factor))
+    assert (scaling.factor, scaling.high_freq_factor) == expected
 
 
 def with_large_queries(assets, scale):

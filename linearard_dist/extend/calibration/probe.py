@@ -50,6 +50,7 @@ class Probe:
         self._teacher_last_hidden = Tap("hidden", spec.teacher.layers - 1)
         self._grouping = plan.batch_plans[0].grouping
         self._targets: dict[bytes, Tensor] = {}  # the teacher's last hidden state, by window
+        self._unscaled: dict[bytes, Tensor] = {}  # likewise, the student's with no scaling
 
         patch_and_verify(model, dataclasses.replace(spec, student_config=spec.teacher_config), self._device, _copy)
         tuning.unfreeze(model, spec.projections, recipe.tune)
@@ -83,9 +84,8 @@ class Probe:
         if key not in self._targets:
             tap = self._teacher_last_hidden
             self._targets[key] = self._run_teacher(window, [tap])[tap][0]
-        hidden = self._run_student(window, self._positions.student(len(window)), [self._last_hidden])
         loss, _, _ = self._head(
-            hidden[self._last_hidden][0],
+            self._student_hidden(window, self._positions.student(len(window))),
             self._targets[key],
             labels=None,
             lm=0,
@@ -101,10 +101,11 @@ class Probe:
     @torch.no_grad()
     def scaling_kl(self, window: np.ndarray) -> float:
         """What the scaling alone costs: the student's KL from itself unscaled, whichever model the teacher is."""
-        unscaled, scaled = (
-            self._run_student(window, positions.student(len(window)), [self._last_hidden])[self._last_hidden][0]
-            for positions in (self._unscaled_positions, self._positions)
-        )
+        key = window.tobytes()
+        if key not in self._unscaled:
+            self._unscaled[key] = self._student_hidden(window, self._unscaled_positions.student(len(window)))
+        unscaled = self._unscaled[key]
+        scaled = self._student_hidden(window, self._positions.student(len(window)))
         head = self._head.weight
         _, _, kl = vocabulary_loss(
             scaled, head, labels=None, teacher=(unscaled, head), lm=0, logit=1, transform=self._spec.logit_transform
@@ -119,10 +120,10 @@ class Probe:
 
     @torch.no_grad()
     def answer_loss(self, sample: Sample) -> float:
-        """The student's mean cross-entropy on the values that a sample's drills ask for, at the sample's positions."""
+        """The student's mean cross-entropy on a sample's `answers`, at the sample's positions."""
         assert sample.answers is not None
         positions = self._positions.skipped(self._tensor(sample.positions)[None])
-        hidden = self._run_student(sample.tokens, positions, [self._last_hidden])[self._last_hidden][0]
+        hidden = self._student_hidden(sample.tokens, positions)
         places = self._tensor(np.flatnonzero(sample.answers))
         labels = self._tensor(sample.tokens)[places]
         _, cross_entropy, _ = self._head(
@@ -173,6 +174,9 @@ class Probe:
     def _run_student(self, window: np.ndarray, positions: Positions, taps: list[Tap]) -> dict[Tap, Tensor]:
         recompute = self._recompute if torch.is_grad_enabled() else None
         return self._student(self._tensor(window)[None], positions, taps, _whole(window, self._spec), recompute)
+
+    def _student_hidden(self, window: np.ndarray, positions: Positions) -> Tensor:
+        return self._run_student(window, positions, [self._last_hidden])[self._last_hidden][0]
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).long().to(self._device)

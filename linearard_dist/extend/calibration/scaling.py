@@ -14,11 +14,12 @@ from linearard_dist.data.skip_positions import skipped_positions
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.text import CalibrationText
-from linearard_dist.extend.scaling import TEMPERATURE_COEFFICIENTS, Scalings, Shape
+from linearard_dist.extend.scaling import CUT_OFFS, TEMPERATURE_COEFFICIENTS, Scalings, Shape
 
 SHORT_WINDOWS = 2
 DRILL_WINDOWS = 4
 GAPS = 8  # in the positions of a window that is shorter than the target
+LOOKUP_WEIGHT = 0.5  # it stands for like skills that training does not practise, and about half of whose loss remains
 FAR_FACT_WEIGHT = 0.25  # training mends most of that loss, and little of the loss at the end of a long text
 # Spare range buys retrieval among look-alikes, which shows only after training, and costs short text. Training takes a
 # short KL of up to this back to about 99% of the original's accuracy.
@@ -30,12 +31,13 @@ class Losses(NamedTuple):
     """Of the untrained student under one scaling, in nats per token."""
 
     short_kl: float  # from the unscaled model, at plain positions
+    lookups: float  # on repeated values in tables of records, at plain positions
     tail: float  # at the end of a long text
     far_facts: float  # on the values that drills ask for, across skipped positions
 
     @property
     def total(self) -> float:
-        return self.short_kl + self.tail + FAR_FACT_WEIGHT * self.far_facts
+        return self.short_kl + LOOKUP_WEIGHT * self.lookups + self.tail + FAR_FACT_WEIGHT * self.far_facts
 
 
 def choose_scaling(
@@ -43,7 +45,8 @@ def choose_scaling(
 ) -> tuple[Rope, str]:
     """Choose a shape at the default temperature, and then its temperature.
 
-    The shape is the best one of the most spare range that short text can afford, or else the best of all.
+    The shape is the best one of the most spare range that short text can afford. If the wide ramp is always best
+    and never affordable, the others get their turn. Failing that too, it is the best of all.
 
     Returns:
         The scaling, and a table of all that was measured.
@@ -60,6 +63,7 @@ def choose_scaling(
         probe.use_scaling(scaling)
         losses = Losses(
             short_kl=scaling_cost(probe, text),
+            lookups=statistics.fmean(map(probe.answer_loss, text.tables)),
             tail=probe.answer_loss(long_text),
             far_facts=statistics.fmean(map(probe.answer_loss, drills)),
         )
@@ -74,18 +78,26 @@ def choose_scaling(
     def best_of(shapes: list[Shape]) -> Shape:
         return shapes[index_of_best([scalings.build(shape) for shape in shapes])]
 
+    def is_affordable(scaling: Rope) -> bool:
+        return measure(scaling).short_kl <= MAX_SHORT_KL
+
+    def roomiest_affordable(shapes: list[Shape]) -> Shape | None:
+        for spare_range in sorted({shape.spare_range for shape in shapes if shape.spare_range > 1}, reverse=True):
+            best = best_of([shape for shape in shapes if shape.spare_range == spare_range])
+            if is_affordable(scalings.build(best)):
+                return best
+        return None
+
     shapes = scalings.shapes()
-    for spare_range in sorted({shape.spare_range for shape in shapes if shape.spare_range > 1}, reverse=True):
-        shape = best_of([shape for shape in shapes if shape.spare_range == spare_range])
-        if measure(scalings.build(shape)).short_kl <= MAX_SHORT_KL:
-            break
-    else:
-        shape = best_of(shapes)
+    narrow = [shape for shape in shapes if shape.cut_offs in CUT_OFFS]
+    shape = roomiest_affordable(shapes) or roomiest_affordable(narrow) or best_of(shapes)
     temperatures = [scalings.build(shape, coefficient) for coefficient in TEMPERATURE_COEFFICIENTS]
+    if is_affordable(temperatures[0]):
+        temperatures = list(filter(is_affordable, temperatures))
     chosen = temperatures[index_of_best(temperatures)]
 
     rows = [["*" * (scaling == chosen), _label(scaling), *losses, losses.total] for scaling, losses in measured]
-    headers = ["", "scaling", "short KL", "tail loss", "far facts", "total"]
+    headers = ["", "scaling", "short KL", "look-ups", "tail loss", "far facts", "total"]
     return chosen, tabulate(rows, headers, tablefmt="plain", floatfmt=".3f")
 
 
