@@ -62,7 +62,8 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     (adapter,) = layer.active_adapters
     rows = x.flatten(0, -2)
     low_rank = layer.lora_A[adapter](layer.lora_dropout[adapter](rows))
-    output = layer.base_layer(rows).addmm_(low_rank, layer.lora_B[adapter].weight.T, alpha=layer.scaling[adapter])
+    weight = layer.lora_B[adapter].weight.to(low_rank.dtype)  # autocast leaves a product in place alone
+    output = layer.base_layer(rows).addmm_(low_rank, weight.T, alpha=layer.scaling[adapter])
     return output.unflatten(0, x.shape[:-1])
 
 

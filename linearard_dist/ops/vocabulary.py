@@ -42,7 +42,7 @@ def tile_rows(vocab_size: int, device_type: str) -> int:
     """Return the number of tokens in one tile of logits. cuBLAS is fastest on a multiple of its own tiles."""
     rows = TILE_ELEMENTS[device_type] // vocab_size
     multiple = 128 if rows >= 128 else 8
-    return max(rows // multiple, 1) * multiple
+    return max(round(rows / multiple), 1) * multiple
 
 
 def torch_losses(

@@ -1,6 +1,5 @@
 """The student: the RoPE-scaled model under ZeRO-3, and one optimizer step of it."""
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -212,13 +211,13 @@ class Student:
         # A teacher in this process may share sharded weights, so it runs even where its targets have weight 0.
         needs_teacher = teacher_samples and (first.samples or self._plan.memory.local_teacher)
         targets = self._targets if needs_teacher else self._no_targets
-        request_targets = functools.cache(lambda: targets.request(batch, teacher_samples, shard))
-        if self._plan.memory.resident:  # the teacher needs no gathers, so it can run while DeepSpeed sets the pass up
-            request_targets()
+        # With resident weights the teacher needs no gathers, so it can run while DeepSpeed sets the pass up.
+        early = [targets.request(batch, teacher_samples, shard)] if self._plan.memory.resident else []
         metrics = []
 
         def compute() -> Tensor:
-            collect_targets = request_targets()
+            # Popped, so that the backward pass can free each target.
+            collect_targets = early.pop() if early else targets.request(batch, teacher_samples, shard)
             taps = self._decoder(tokens, positions, batch.objective.student_taps, shard, batch.recompute)
             student_taps = split_rows(taps, [len(part.samples) for part in parts])
             teacher_taps = split_rows(collect_targets(), [len(part.teacher_samples) for part in parts])

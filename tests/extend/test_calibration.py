@@ -101,6 +101,15 @@ def test_a_wide_ramp_that_keeps_look_ups_is_taken_where_short_text_affords_it(kl
     assert (scaling.factor, scaling.high_freq_factor) == expected
 
 
+def test_a_wide_ramp_that_is_not_chosen_costs_no_spare_range():
+    class OnlyAtLargeFactors(PrefersWideRamp):
+        def answer_loss(self, sample):
+            return 0.9 if sample is TABLE and self.factor < 6 else super().answer_loss(sample)
+
+    scaling = chosen_for(OnlyAtLargeFactors(0.014))
+    assert (scaling.factor, scaling.high_freq_factor) == (8, 32)
+
+
 def with_large_queries(assets, scale):
     model = transformers.AutoModelForCausalLM.from_pretrained(assets.model("roomy"))
     for layer in model.model.layers:

@@ -43,6 +43,8 @@ def test_fused_lora_is_pefts():
     assert fused.state_dict().keys() == model.state_dict().keys()
     tokens = torch.randint(64, (2, 9))
     torch.testing.assert_close(logits_and_gradient(fused, tokens), logits_and_gradient(model, tokens))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert dense.relative_error(logits_and_gradient(fused, tokens)[0], logits_and_gradient(model, tokens)[0]) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -27,3 +27,8 @@ def test_tiled_losses_match_dense_ones_and_hold_no_full_logits(lm, logit, monkey
         (*found, *grads), (*expected, *torch.autograd.grad(0.3 * expected[0], (hidden, weight))), strict=True
     ):
         assert dense.relative_error(value, reference.double()) < 1e-5
+
+
+@pytest.mark.parametrize(("vocab_size", "rows"), [(49_152, 1408), (128_256, 512), (262_208, 256), (2**20, 64)])
+def test_a_tile_has_the_nearest_round_number_of_rows(vocab_size, rows):
+    assert vocabulary.tile_rows(vocab_size, "cuda") == rows

@@ -1,6 +1,7 @@
 """The engine on two real ZeRO-3 ranks."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -120,6 +121,37 @@ def test_mixed_steps_prefetch_every_weight_and_give_the_same_bits(assets, tmp_pa
     for step in STEPS_WITH_NO_NEW_KIND:
         assert gathered[step]["ahead"] == gathered[step].total() > 0
     assert gathered_plainly[2]["on demand"] > 0.1 * gathered_plainly[2].total()
+
+
+def targets_alive_after_each_pass(recipe):
+    from benchmarks.prefetch import train
+    from linearard_dist.training import engine, teacher
+
+    compute_targets = teacher.Teacher.targets
+    accumulate = engine.Engine.accumulate
+    references = []
+    alive = []
+
+    def watched(*arguments):
+        targets = compute_targets(*arguments)
+        references.extend(map(weakref.ref, targets.values()))
+        return targets
+
+    def counted(*arguments, **options):
+        accumulate(*arguments, **options)
+        alive.append(sum(reference() is not None for reference in references))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(teacher.Teacher, "targets", watched)
+        patch.setattr(engine.Engine, "accumulate", counted)
+        train(make_plan(recipe, 2, Hardware("cpu", 8, False)), CPU, one_trace=False)
+    return len(references), alive
+
+
+def test_the_backward_pass_frees_the_teachers_targets(assets, tmp_path, on_both):
+    stages = [{"seq_len": 24, "batch": 2, "steps": 1, "lr": 1e-3, "loss": {"relation": 1}}]
+    recipe = assets.recipe(tmp_path, "parallel={teachers: 0, sequence: 1}", "memory.frozen=resident", stages=stages)
+    assert on_both(targets_alive_after_each_pass, [recipe]) == [(3, [0])] * 2
 
 
 def metrics_and_plan(recipe, flat_elements):

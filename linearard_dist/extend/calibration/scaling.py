@@ -45,8 +45,8 @@ def choose_scaling(
 ) -> tuple[Rope, str]:
     """Choose a shape at the default temperature, and then its temperature.
 
-    The shape is the best one of the most spare range that short text can afford. If the wide ramp is always best
-    and never affordable, the others get their turn. Failing that too, it is the best of all.
+    The shape is the best one of the most spare range that short text can afford, or else the best of all. The wide ramp
+    may cost spare range only if it is then chosen.
 
     Returns:
         The scaling, and a table of all that was measured.
@@ -90,7 +90,9 @@ def choose_scaling(
 
     shapes = scalings.shapes()
     narrow = [shape for shape in shapes if shape.cut_offs in CUT_OFFS]
-    shape = roomiest_affordable(shapes) or roomiest_affordable(narrow) or best_of(shapes)
+    shape = roomiest_affordable(shapes)
+    if shape is None or shape in narrow:
+        shape = roomiest_affordable(narrow) or best_of(shapes)
     temperatures = [scalings.build(shape, coefficient) for coefficient in TEMPERATURE_COEFFICIENTS]
     if is_affordable(temperatures[0]):
         temperatures = list(filter(is_affordable, temperatures))
