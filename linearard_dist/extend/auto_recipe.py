@@ -42,6 +42,7 @@ ANCHOR_USER_WEIGHT = 2  # the user's corpora divide it
 
 # Two further terms for a heavily damaged model. They keep more of short text, and cost retrieval among look-alikes.
 LONG_LOGIT_WEIGHT = 6
+MAX_LOGIT_STRETCH = 4  # of the teacher. Grouped any further, it predicts much worse than with its input cut
 ANCHOR_HIDDEN_WEIGHT = 25
 ANCHOR_HIDDEN_DEPTHS = (0.25, 0.5, 0.7, 0.9)  # of the layers whose outputs `hidden` aligns
 
@@ -173,7 +174,7 @@ def _stages(request: Request, spec: ModelSpec, measured: Measurements) -> list[K
         "loss": LONG_LOSS,
         "drills": {"per_4k": 8, "text_weight": 6},
     }
-    if measured.is_heavily_damaged:
+    if measured.is_heavily_damaged and spec.target_length <= MAX_LOGIT_STRETCH * spec.teacher.native_length:
         long["loss"] = LONG_LOSS | {"logit": LONG_LOGIT_WEIGHT}
         long["long_teacher"] = {"near": max(spec.teacher.native_length // 2, 1)}
     return [both | short, both | long]  # short steps after the long ones would undo part of their retrieval

@@ -82,6 +82,11 @@ def test_only_heavy_damage_adds_terms_and_no_windowed_teacher_teaches_far_text(
     assert make_plan(recipe, 1, Hardware("cuda", 80, True)).fits
 
 
+def test_a_teacher_that_is_stretched_far_gives_no_logit_in_the_long_stage():
+    long = resolved(LLAMA_8B, "64k", measured=dataclasses.replace(MEASURED, is_heavily_damaged=True)).stages[1]
+    assert (long.loss.logit, bool(long.mix[0].loss.hidden)) == (0, True)
+
+
 def test_an_unrelated_teacher_of_the_same_shape_gives_no_hidden_states():
     heavy = dataclasses.replace(MEASURED, is_heavily_damaged=True)
     recipe = resolved(LLAMA_8B, "32k", f"teacher={LLAMA_8B}", measured=heavy)
@@ -90,8 +95,9 @@ def test_an_unrelated_teacher_of_the_same_shape_gives_no_hidden_states():
 
 
 @pytest.mark.parametrize(("target", "keeps_terms"), [("128k", True), ("256k", False)])
-def test_the_terms_for_heavy_damage_never_make_an_accepted_job_too_large(target, keeps_terms):
-    arguments = (LLAMA_8B, target, "parallel.teachers=2")
+def test_the_terms_for_heavy_damage_never_make_an_accepted_job_too_large(tmp_path, target, keeps_terms):
+    transformers.AutoConfig.from_pretrained(LLAMA_8B, max_position_embeddings=65536).save_pretrained(tmp_path)
+    arguments = (tmp_path, target, "parallel.teachers=2")
     hardware = Hardware("cuda", 80, True)
     accepted = make_plan(resolved(*arguments), 8, hardware)
     chosen = Calibration(scaling_for(*arguments), is_heavily_damaged=True)
