@@ -147,6 +147,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=RESULTS / "step.json")
     parser.add_argument("--no-baseline", action="store_true", help="leave the ordinary loop out")
     arguments = parser.parse_args()
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # the longest steps fill the card
     require_gpu()
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -57,19 +57,28 @@ def _by_lane(tile):
 
 @gluon.jit
 def _lane_sum(x):
-    return gl.sum(gl.sum(x, 3), 1)
+    return gl.sum(gl.sum(x, 1), 2)
 
 
 @gluon.jit
-def _exponents(logits, top, ring, first, step, scale2, hidden, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):
+def _lane_max(x, AS_INTEGERS: gl.constexpr):
+    """As integers it takes half the instructions, but where no entry reaches 0, it returns any of them."""
+    if AS_INTEGERS:
+        x = x.to(gl.int32, bitcast=True)
+    return gl.max(gl.max(x, 1), 2).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _exponents(logits, top, ring, first, step, scale2, hidden,
+               SELF: gl.constexpr, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):  # fmt: skip
     """Logits in base 2 less the lane's new top, by lane, and that top."""
     if MASKED:
         logits = gl.fma(load_vector(ring, step % ring[0].shape[0]), hidden, logits)
     if DIAGONAL:
         logits = gl.where(columns_ahead(first, step, logits.shape[1]) <= 0, logits, hidden)
     logits = _by_lane(logits)
-    top = gl.maximum(top, gl.max(gl.max(logits, 3), 1) * scale2)
-    return gl.fma(logits, scale2, -top.expand_dims(1).expand_dims(3)), top
+    top = gl.maximum(top, _lane_max(logits, SELF) * scale2)  # a self-relation's tops begin at 0
+    return gl.fma(logits, scale2, -top.expand_dims(2).expand_dims(1)), top
 
 
 @gluon.jit
@@ -83,12 +92,13 @@ def _rescaled(state, new_s, new_t):
 
 
 @gluon.jit
-def _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):
+def _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden,
+                  SELF: gl.constexpr, MASKED: gl.constexpr, DIAGONAL: gl.constexpr):  # fmt: skip
     """Each thread keeps an online softmax of its own columns, [rows, 4], so no step exchanges between threads."""
     s, t, _, slot = start_logits(ring, own_s, own_t, first, step, True)
-    xt, top_t = _exponents(t, state[1], ring, first, step, scale2, hidden, MASKED, DIAGONAL)
+    xt, top_t = _exponents(t, state[1], ring, first, step, scale2, hidden, SELF, MASKED, DIAGONAL)
     s = hopper.warpgroup_mma_wait(0, deps=[s])
-    xs, top_s = _exponents(s, state[0], ring, first, step, scale2, hidden, MASKED, DIAGONAL)
+    xs, top_s = _exponents(s, state[0], ring, first, step, scale2, hidden, SELF, MASKED, DIAGONAL)
     ps, pt = gl.exp2(xs), gl.exp2(xt)
     mbarrier.arrive(ring[4].index(slot))
     sum_s, sum_t, gap = _rescaled(state, top_s, top_t)
@@ -96,7 +106,8 @@ def _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED
 
 
 @gluon.jit
-def _forward_group(ring, job, route, first, D: gl.constexpr, MASKED: gl.constexpr, PARKED: gl.constexpr):
+def _forward_group(ring, job, route, first, D: gl.constexpr, SELF: gl.constexpr, MASKED: gl.constexpr,
+                   PARKED: gl.constexpr):  # fmt: skip
     qs, qt, qs_strides, qt_strides, padding, kl, stats, head, pair, length, scale2 = job
     batch, _, _, _, count, _, padded, plane = route
     WALK: gl.constexpr = ring[0].shape[3]
@@ -104,12 +115,14 @@ def _forward_group(ring, job, route, first, D: gl.constexpr, MASKED: gl.constexp
     own_t = load_own(ring, qt, qt_strides, batch, head, first, length, D, PARKED > 1)
     hidden = FAR_BELOW / gl.maximum(scale2, 1.0)  # finite when scaled
     zero = _lane_sum(_by_lane(gl.zeros([GROUP_ROWS, WALK], gl.float32, product_layout(WALK))))
-    floor = zero + hidden * scale2 * 0.5  # above hidden logits, which thus weigh nothing even before a visible one
+    # The tops begin above hidden logits, which thus weigh nothing even before a visible one. A self-relation's row
+    # reaches 0 in any case, since its diagonal is a squared norm.
+    floor = zero if SELF else zero + hidden * scale2 * 0.5
     state = (floor, floor, zero, zero, zero)
     for step in range(first // WALK):
-        state = _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED, False)
+        state = _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, SELF, MASKED, False)
     for step in range(first // WALK, count):
-        state = _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, MASKED, True)
+        state = _forward_step(ring, own_s, own_t, state, first, step, scale2, hidden, SELF, MASKED, True)
 
     top_s = gl.max(state[0], 1)
     top_t = gl.max(state[1], 1)
@@ -132,7 +145,8 @@ def _forward_group(ring, job, route, first, D: gl.constexpr, MASKED: gl.constexp
 def _forward(
     qs, qt, tiles_s, tiles_t, padding, vectors, kl, stats, scale2,
     qs_strides, qt_strides, plane, heads, group, length, padded,
-    D: gl.constexpr, MASKED: gl.constexpr, WALK: gl.constexpr, SLOTS: gl.constexpr, PARKED: gl.constexpr,
+    D: gl.constexpr, SELF: gl.constexpr, MASKED: gl.constexpr,
+    WALK: gl.constexpr, SLOTS: gl.constexpr, PARKED: gl.constexpr,
 ):  # fmt: skip
     blocks = padded // OWN
     pair = gl.program_id(0) // blocks
@@ -144,8 +158,8 @@ def _forward(
     VECTORS: gl.constexpr = 1 if MASKED else 0
     gl.warp_specialize(
         [
-            (_forward_group, (ring, job, route, first, D, MASKED, PARKED)),
-            (_forward_group, (ring, job, route, first + GROUP_ROWS, D, MASKED, PARKED)),
+            (_forward_group, (ring, job, route, first, D, SELF, MASKED, PARKED)),
+            (_forward_group, (ring, job, route, first + GROUP_ROWS, D, SELF, MASKED, PARKED)),
             (stream, (ring, tiles_s, tiles_t, vectors, route, VECTORS)),
         ],
         [4, 1],
@@ -267,7 +281,7 @@ def forward(
         (qs, qt, tile_descriptor(ks, tiling.walk, width), tile_descriptor(kt, tiling.walk, width), padding,
          vector_descriptor(padding, tiling.walk), kl, stats, scale * LOG2E),
         (qs.stride()[:3], qt.stride()[:3], plane, heads, heads // ks.shape[1], length, padded,
-         head_dim, mask is not None, *tiling),
+         head_dim, ks is qs and kt is qt, mask is not None, *tiling),
     )  # fmt: skip
     return kl, stats
 

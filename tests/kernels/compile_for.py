@@ -70,6 +70,7 @@ def launch_all(capability):
                 grouped_hopper.forward(x, x, x, x, x, 64)
                 kl_triangle.backward(x, x, stats, torch.ones(()), 1.0, 1.0)
             if padding is not None:
+                kl_hopper.forward(x, x.clone(), x, x.clone(), padding, True, 1.0)
                 kl_hopper.backward(*saved, as_query=True, as_key=False)
                 kl_hopper.backward(*saved, as_query=False, as_key=True)
     angles = torch.zeros(1, 1, 256, 40)
