@@ -23,8 +23,9 @@ STARTUP_SECONDS = 15  # importing the libraries, and the rendezvous
 TRAINING_STARTUP_SECONDS = 12  # starting DeepSpeed, the self-check, and compiling the kernels
 READ_TOKENS_PER_SECOND = 600e3  # of the token budget: reading and tokenising the data
 GENERATION_HOST_SECONDS = 2.5e-6  # for each token of the budget, since the amount of synthetic text follows that
-GENERATION_FLOPS = 340e12  # assumed, as if generating were one forward pass of the teacher over the whole budget
-CALIBRATION_SEQUENCES = 100  # assumed: it costs as much as training on so many short sequences, one at a time
+GENERATION_PASSES = 0.3  # its arithmetic takes as long as so many forward passes of the teacher over the whole budget
+CALIBRATION_SEQUENCES = 200  # its arithmetic is that of training on so many short sequences
+CALIBRATION_MICRO_BATCHES = 90  # and the host's work that of so many micro-batches
 EVALUATION_STARTUP_SECONDS = 3  # for each model
 EVALUATION_PASSES = 80  # at their default sizes, the gates cost as much as so many passes over the longest input
 EVALUATION_HOST_SECONDS = 3e-6  # for each token of those passes
@@ -112,13 +113,14 @@ def generation_seconds(teacher: ModelSpec, budget_tokens: int, copies: int) -> f
 
     They share the operations, but not the host's time: a smaller batch takes as many decoding steps.
     """
-    return budget_tokens * (GENERATION_HOST_SECONDS + 2 * teacher.active_parameters / GENERATION_FLOPS / copies)
+    compute = GENERATION_PASSES * 2 * teacher.active_parameters / FLOPS
+    return budget_tokens * (GENERATION_HOST_SECONDS + compute / copies)
 
 
 def calibration_seconds(spec: ModelSpec, short: BatchFlops) -> float:
     """Return the time of calibration, given the operations of a short batch. One GPU works at a time."""
     compute = (short.teacher + short.student) / FLOPS * slowdown(spec)
-    return CALIBRATION_SEQUENCES * max(compute, host_seconds(spec, 1))
+    return max(CALIBRATION_SEQUENCES * compute, host_seconds(spec, CALIBRATION_MICRO_BATCHES))
 
 
 def evaluation_seconds(spec: ModelSpec, length: int, copies: int) -> float:
