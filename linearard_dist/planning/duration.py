@@ -23,8 +23,8 @@ STARTUP_SECONDS = 15  # importing the libraries, and the rendezvous
 TRAINING_STARTUP_SECONDS = 12  # starting DeepSpeed, the self-check, and compiling the kernels
 READ_TOKENS_PER_SECOND = 600e3  # of the token budget: reading and tokenising the data
 GENERATION_HOST_SECONDS = 2.5e-6  # for each token of the budget, since the amount of synthetic text follows that
-GENERATION_PASSES = 0.3  # its arithmetic takes as long as so many forward passes of the teacher over the whole budget
-CALIBRATION_SEQUENCES = 200  # its arithmetic is that of training on so many short sequences
+GENERATION_FLOPS = 340e12  # assumed, as if generating were one forward pass of the teacher over the whole budget
+CALIBRATION_SEQUENCES = 200  # calibration's arithmetic is that of training on so many short sequences
 CALIBRATION_MICRO_BATCHES = 90  # and the host's work that of so many micro-batches
 EVALUATION_STARTUP_SECONDS = 3  # for each model
 EVALUATION_PASSES = 80  # at their default sizes, the gates cost as much as so many passes over the longest input
@@ -113,8 +113,7 @@ def generation_seconds(teacher: ModelSpec, budget_tokens: int, copies: int) -> f
 
     They share the operations, but not the host's time: a smaller batch takes as many decoding steps.
     """
-    compute = GENERATION_PASSES * 2 * teacher.active_parameters / FLOPS
-    return budget_tokens * (GENERATION_HOST_SECONDS + compute / copies)
+    return budget_tokens * (GENERATION_HOST_SECONDS + 2 * teacher.active_parameters / GENERATION_FLOPS / copies)
 
 
 def calibration_seconds(spec: ModelSpec, short: BatchFlops) -> float:
