@@ -21,7 +21,7 @@ from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.planning.plan import Plan
 
-# The searches for the scaling and the rate cost as much as training on about a hundred short sequences. A run that has
+# The searches for the scaling and the rate cost as much as training on about 200 short sequences. A run that has
 # fewer than this keeps the defaults.
 MIN_SEQUENCES_FOR_SEARCH = 256
 HELD_OUT_WINDOWS = 4  # the others are the steps of a trial
