@@ -28,7 +28,12 @@ from linearard_dist.parallel.peers import process_name
 from linearard_dist.parallel.stall_timer import StallTimer
 
 LOOPBACK = "127.0.0.1"
-PRELOAD = ["linearard_dist.training.worker", "linearard_dist.training.loop", "peft"]
+PRELOAD = [
+    "linearard_dist.training.worker",
+    "linearard_dist.training.loop",
+    "peft",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # every engine imports it at its start, which takes two seconds
+]
 SHUTDOWN_GRACE_SECONDS = 4  # for the other ranks of a job that failed, one of which may have a last upload to make
 
 
