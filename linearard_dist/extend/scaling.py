@@ -65,13 +65,16 @@ class Scalings:
 
     def shapes(self) -> list[Shape]:
         """Every shape that is worth measuring, the default first. Some may give the same scaling."""
-        low, high = CUT_OFFS[0]
-        wide = (low, max(high, self._native // UNSCALED_WAVELENGTH))
         return [
             Shape(rope_type, spare_range, cut_offs)
             for rope_type in self._types()
-            for spare_range, cut_offs in itertools.product(SPARE_RANGES.get(rope_type, (1,)), (*CUT_OFFS, wide))
+            for spare_range, cut_offs in itertools.product(SPARE_RANGES.get(rope_type, (1,)), CUT_OFFS)
         ]
+
+    def widened(self, shape: Shape) -> Shape:
+        """Return this shape with the wide ramp. For a type without cut-offs, both give the same scaling."""
+        low, high = CUT_OFFS[0]
+        return shape._replace(cut_offs=(low, max(high, self._native // UNSCALED_WAVELENGTH)))
 
     def build(self, shape: Shape, temperature_coefficient: float = TEMPERATURE_COEFFICIENTS[0]) -> Rope:
         """Return the scaling with this shape and temperature."""

@@ -86,28 +86,20 @@ def chosen_for(probe):
     request = load_request({"model": LLAMA_8B, "output": "x", "rope": {"target_length": "32k"}, "stages": "auto"})
     scalings = Scalings(request, transformers.AutoConfig.from_pretrained(request.model))
     text = SimpleNamespace(windows=WINDOWS, tables=[TABLE], long_window=lambda _: np.concatenate(WINDOWS))
-    return choose_scaling(probe, scalings, text, Vocabulary(), 32768)[0]
+    return choose_scaling(probe, scalings, text, Vocabulary(), 32768)
 
 
 @pytest.mark.parametrize(("kl_per_factor", "factor"), [(0.01, 8), (0.018, 6), (0.1, 5), (2, 4)])
 def test_the_factor_is_the_largest_that_short_text_affords_or_else_the_best(kl_per_factor, factor):
-    scaling = chosen_for(Damaged(kl_per_factor))
+    scaling = chosen_for(Damaged(kl_per_factor)).scaling
     assert (scaling.factor, scaling.high_freq_factor) == (factor, 32)
 
 
-@pytest.mark.parametrize(("kl_per_factor", "expected"), [(0.009, (8, 128)), (0.015, (5, 128)), (0.018, (6, 32))])
-def test_a_wide_ramp_that_keeps_look_ups_is_taken_where_short_text_affords_it(kl_per_factor, expected):
-    scaling = chosen_for(PrefersWideRamp(kl_per_factor))
+@pytest.mark.parametrize(("kl_per_factor", "expected"), [(0.009, (8, 128)), (0.018, (6, 128)), (0.1, (5, 32))])
+def test_the_ramp_is_widened_where_look_ups_gain_more_than_short_text_loses(kl_per_factor, expected):
+    scaling, short_kl, _ = chosen_for(PrefersWideRamp(kl_per_factor))
     assert (scaling.factor, scaling.high_freq_factor) == expected
-
-
-def test_a_wide_ramp_that_is_not_chosen_costs_no_spare_range():
-    class OnlyAtLargeFactors(PrefersWideRamp):
-        def answer_loss(self, sample):
-            return 0.9 if sample is TABLE and self.factor < 6 else super().answer_loss(sample)
-
-    scaling = chosen_for(OnlyAtLargeFactors(0.014))
-    assert (scaling.factor, scaling.high_freq_factor) == (8, 32)
+    assert short_kl == pytest.approx(kl_per_factor * scaling.factor)
 
 
 def with_large_queries(assets, scale):

@@ -16,7 +16,7 @@ from linearard_dist.extend.calibration.learning_rate import choose_learning_rate
 from linearard_dist.extend.calibration.memory import plan_for_probe
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.relation_weights import choose_relation_weights
-from linearard_dist.extend.calibration.scaling import MAX_SHORT_KL, choose_scaling, scaling_cost
+from linearard_dist.extend.calibration.scaling import MAX_SHORT_KL, choose_scaling
 from linearard_dist.extend.calibration.text import CalibrationText
 from linearard_dist.extend.scaling import Scalings
 from linearard_dist.planning.plan import Plan
@@ -67,14 +67,16 @@ def calibrate(
     training = text.windows[HELD_OUT_WINDOWS:]
     with progress.phase("Calibrating"):
         probe = Probe(model, plan_for_probe(plan, devices), separate_teacher)
+        is_heavily_damaged = False
         if not searches:
             log.info("Scaling and learning rate: the defaults, since measuring them would outweigh so short a run.")
-        elif not plan.recipe.is_repair:
-            scaling, table = choose_scaling(probe, scalings, text, vocabulary, plan.spec.target_length)
+        elif plan.recipe.is_repair:
+            is_heavily_damaged = _is_heavily_damaged(probe.mean_logit_kl(held_out))
+        else:
+            scaling, short_kl, table = choose_scaling(probe, scalings, text, vocabulary, plan.spec.target_length)
             log.info("Scaling: the one with *, by the untrained model's losses.\n%s", textwrap.indent(table, "  "))
             probe.use_scaling(scaling)
-
-        is_heavily_damaged = searches and _is_heavily_damaged(probe, text, plan.recipe.is_repair)
+            is_heavily_damaged = _is_heavily_damaged(short_kl)
 
         weights = RelationWeights()
         if plan.spec.teacher_has_same_shape:
@@ -90,8 +92,7 @@ def calibrate(
     return Calibration(scaling, weights, is_heavily_damaged, lr)
 
 
-def _is_heavily_damaged(probe: Probe, text: CalibrationText, is_repair: bool) -> bool:
-    kl = probe.mean_logit_kl(text.windows[:HELD_OUT_WINDOWS]) if is_repair else scaling_cost(probe, text)
+def _is_heavily_damaged(kl: float) -> bool:
     is_heavy = kl > MAX_SHORT_KL
     choice = "heavy, so the recipe distils more" if is_heavy else "light"
     log.info("Damage: %s. The untrained model's short KL is %.3f, and the limit is %g.", choice, kl, MAX_SHORT_KL)

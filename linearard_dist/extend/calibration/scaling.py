@@ -14,7 +14,7 @@ from linearard_dist.data.skip_positions import skipped_positions
 from linearard_dist.data.vocabulary import Vocabulary
 from linearard_dist.extend.calibration.probe import Probe
 from linearard_dist.extend.calibration.text import CalibrationText
-from linearard_dist.extend.scaling import CUT_OFFS, TEMPERATURE_COEFFICIENTS, Scalings, Shape
+from linearard_dist.extend.scaling import TEMPERATURE_COEFFICIENTS, Scalings, Shape
 
 SHORT_WINDOWS = 2
 DRILL_WINDOWS = 4
@@ -40,16 +40,20 @@ class Losses(NamedTuple):
         return self.short_kl + LOOKUP_WEIGHT * self.lookups + self.tail + FAR_FACT_WEIGHT * self.far_facts
 
 
+class Choice(NamedTuple):
+    """The result of the search."""
+
+    scaling: Rope
+    short_kl: float  # of the scaling before its ramp was widened, which says how badly scaling damages this model
+    table: str  # of all that was measured
+
+
 def choose_scaling(
     probe: Probe, scalings: Scalings, text: CalibrationText, vocabulary: Vocabulary, target: int
-) -> tuple[Rope, str]:
-    """Choose a shape at the default temperature, and then its temperature.
+) -> Choice:
+    """Choose a shape at the default temperature, then its temperature, and then whether to widen its ramp.
 
-    The shape is the best one of the most spare range that short text can afford, or else the best of all. The wide ramp
-    may cost spare range only if it is then chosen.
-
-    Returns:
-        The scaling, and a table of all that was measured.
+    The shape is the best one of the most spare range that short text can afford, or else the best of all.
     """
     rng = np.random.default_rng(0)
     drills = [_with_drills(window, vocabulary, target, rng) for window in text.windows[:DRILL_WINDOWS]]
@@ -62,7 +66,7 @@ def choose_scaling(
                 return losses
         probe.use_scaling(scaling)
         losses = Losses(
-            short_kl=scaling_cost(probe, text),
+            short_kl=statistics.fmean(map(probe.scaling_kl, text.windows[:SHORT_WINDOWS])),
             lookups=statistics.fmean(map(probe.answer_loss, text.tables)),
             tail=probe.answer_loss(long_text),
             far_facts=statistics.fmean(map(probe.answer_loss, drills)),
@@ -89,23 +93,17 @@ def choose_scaling(
         return None
 
     shapes = scalings.shapes()
-    narrow = [shape for shape in shapes if shape.cut_offs in CUT_OFFS]
-    shape = roomiest_affordable(shapes)
-    if shape is None or shape in narrow:
-        shape = roomiest_affordable(narrow) or best_of(shapes)
-    temperatures = [scalings.build(shape, coefficient) for coefficient in TEMPERATURE_COEFFICIENTS]
-    if is_affordable(temperatures[0]):
-        temperatures = list(filter(is_affordable, temperatures))
-    chosen = temperatures[index_of_best(temperatures)]
+    shape = roomiest_affordable(shapes) or best_of(shapes)
+    coefficients = list(TEMPERATURE_COEFFICIENTS)
+    if is_affordable(scalings.build(shape)):
+        coefficients = [each for each in coefficients if is_affordable(scalings.build(shape, each))]
+    coefficient = coefficients[index_of_best([scalings.build(shape, each) for each in coefficients])]
+    ramps = [scalings.build(each, coefficient) for each in (shape, scalings.widened(shape))]
+    chosen = ramps[index_of_best(ramps)]
 
     rows = [["*" * (scaling == chosen), _label(scaling), *losses, losses.total] for scaling, losses in measured]
     headers = ["", "scaling", "short KL", "look-ups", "tail loss", "far facts", "total"]
-    return chosen, tabulate(rows, headers, tablefmt="plain", floatfmt=".3f")
-
-
-def scaling_cost(probe: Probe, text: CalibrationText) -> float:
-    """Return the KL on short text that the probe's present scaling costs."""
-    return statistics.fmean(map(probe.scaling_kl, text.windows[:SHORT_WINDOWS]))
+    return Choice(chosen, measure(ramps[0]).short_kl, tabulate(rows, headers, tablefmt="plain", floatfmt=".3f"))
 
 
 def _with_drills(window: np.ndarray, vocabulary: Vocabulary, target: int, rng: np.random.Generator) -> Sample:
