@@ -42,7 +42,6 @@ ROWS = {
     "1.7B": Row("extend HuggingFaceTB/SmolLM2-1.7B --to 32k", gib=40),
     "pythia-160m": Row("extend EleutherAI/pythia-160m --to 8k"),
     "SmolLM-135M, 16×": Row("extend HuggingFaceTB/SmolLM-135M --to 32k"),
-    "SmolLM-135M, 16×, 16M tokens": Row("extend HuggingFaceTB/SmolLM-135M --to 32k --tokens 16M"),
     NO_RELATION: Row("train", corpora=()),
     "135M, no calibration": Row("extend HuggingFaceTB/SmolLM2-135M --to 32k auto.calibrate=false"),
     "135M, no data": Row("extend HuggingFaceTB/SmolLM2-135M --to 32k", corpora=()),
