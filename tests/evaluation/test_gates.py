@@ -238,9 +238,12 @@ def test_what_was_not_measured_never_passes(bench):
 def test_long_text_means_long_documents(bench):
     tickets = jsonl(bench.folder / "tickets.jsonl", [{"text": text[:80]} for text in tiny.documents(400)])
     few = ["needles=0", "lookups=0", "questions=0"]
-    assert gate(bench.judge(*few, data=[tickets, bench.books]), "tail_perplexity")["corpus"] == "books"
-    far = gate(bench.judge(*few, data=[tickets]), "far_context")
+    tail = gate(bench.judge(*few, data=[tickets, bench.books]), "tail_perplexity")
+    assert (tail["corpus"], tail["note"]) == ("books", None)
+    found = bench.judge(*few, data=[tickets])
+    far = gate(found, "far_context")
     assert (far["corpus"], far["samples"] >= 8) == ("builtin:stdlib", True)
+    assert "the long documents are Python code" in terminal_text(found)
 
 
 def test_a_corpus_that_is_too_small_to_decide_on_has_no_limit_and_says_so(bench):

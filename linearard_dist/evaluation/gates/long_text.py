@@ -13,6 +13,7 @@ import numpy as np
 
 from linearard_dist.evaluation import statistics
 from linearard_dist.evaluation.context import Context, Record, Setting
+from linearard_dist.evaluation.corpora import STANDARD_LIBRARY
 from linearard_dist.evaluation.gates.base import Gate, lengths_without_limit
 from linearard_dist.evaluation.statistics import Estimate
 
@@ -92,6 +93,14 @@ class TailPerplexity(_LongText):
         target = self.suite.target_length
         plotted = lengths_without_limit(self.suite, target) if self.suite.sizes["long_windows"] else []
         return [setting._replace(corpus=self.data.long_text.name) for setting in (Setting(target), *plotted)]
+
+    def note(self, setting: Setting, student: list[Record]) -> str | None:
+        if not (student and setting.has_limit and setting.corpus == STANDARD_LIBRARY):
+            return None
+        return (
+            "None of your held-out text is long enough, so the long documents are Python code. A model that passes "
+            "on code can fail on prose: give long documents of your own with --data."
+        )
 
     def score(self, records: list[Record]) -> float:
         return statistics.exp(plain_statistics.fmean(record["loss"] for record in records))
