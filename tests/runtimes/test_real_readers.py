@@ -30,6 +30,7 @@ SHAPE = {
 }  # fmt: skip
 FAMILIES = {
     "llama": {},
+    "llama with the wide ramp": {},
     "qwen2": {},
     "qwen3": {},
     "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 32, "query_pre_attn_scalar": 64},
@@ -58,7 +59,8 @@ def folder(request, tmp_path_factory):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "base")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hub.local_folder(TOKENIZER, hub.AUXILIARY_FILES) / name, folder / "base")
-    ld.extend(folder / "base", "eval.enabled=false", to="4x", tokens="2k", output=folder / "run")
+    ramp = ["rope.high_freq_factor=128"] if "wide ramp" in request.param else []  # as calibration widens it at 8K
+    ld.extend(folder / "base", "eval.enabled=false", *ramp, to="4x", tokens="2k", output=folder / "run")
 
     unscaled = shutil.copytree(folder / "run/model", folder / "unscaled")
     keys = json.loads((folder / "base/config.json").read_text())
