@@ -46,7 +46,16 @@ def blocked() -> Iterator[None]:
 
 
 def stop_on_signals() -> threading.Event:
-    """Return an event that the stop signals set from now on. They no longer end the process."""
+    """Return an event that the stop signals set from now on. They no longer end the process.
+
+    A handler runs in the main thread, and takes the event's lock. So that thread may only ask `is_set`.
+    """
     stop = threading.Event()
-    install_handler(lambda *_: stop.set())
+    first_signal = threading.Lock()
+
+    def request_stop(*_: Any) -> None:
+        if first_signal.acquire(blocking=False):  # a second signal can interrupt `set`, and must not wait for its lock
+            stop.set()
+
+    install_handler(request_stop)
     return stop
