@@ -17,7 +17,7 @@ from linearard_dist.data.samples import Sample, Sampler
 from linearard_dist.errors import InputError, printable
 from linearard_dist.models import hub
 from linearard_dist.models.spec import read_spec
-from linearard_dist.runs import token_cache
+from linearard_dist.runs import token_preparation
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.token_cache import TokenCache
 
@@ -58,8 +58,8 @@ def _tokens(recipe: Recipe, run: RunFolder, tokenizer: Any, vocab_size: int) -> 
     if run.has_progress():
         with contextlib.suppress(InputError):
             run.check_recipe(recipe)
-            return token_cache.prepare(run, recipe, tokenizer, vocab_size, held_out_tokens=0)
-    return token_cache.build(recipe, tokenizer, vocab_size)
+            return token_preparation.prepare(run, recipe, tokenizer, vocab_size, held_out_tokens=0)
+    return token_preparation.build(recipe, tokenizer, vocab_size)
 
 
 def _examples(recipe: Recipe, sampler: Sampler) -> Iterator[_Example]:

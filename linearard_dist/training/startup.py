@@ -17,7 +17,7 @@ from linearard_dist.models.shared_vocabulary import check_shared_vocabulary
 from linearard_dist.models.teacher import fingerprint_of_teacher
 from linearard_dist.parallel.peers import Peers
 from linearard_dist.planning.plan import Plan
-from linearard_dist.runs import auxiliary_files, eval_files, history, migrate, token_cache
+from linearard_dist.runs import auxiliary_files, eval_files, history, migrate, token_preparation
 from linearard_dist.runs.base_model import check_base, check_teacher
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.runs.metrics import check_wandb_installed
@@ -66,7 +66,7 @@ def claim(
         log.warning("%s", warning)
     suite = suite_for(plan)
     held_out_tokens = suite.text_tokens if suite else 0
-    tokens = token_cache.prepare(run, recipe, tokenizer, plan.spec.shared_vocab_size, held_out_tokens)
+    tokens = token_preparation.prepare(run, recipe, tokenizer, plan.spec.shared_vocab_size, held_out_tokens)
     base_fingerprint = fingerprint(recipe.model)
     teacher_fingerprint = fingerprint_of_teacher(recipe)
 

@@ -9,7 +9,7 @@ from linearard_dist.config.schema import Recipe
 from linearard_dist.data.held_out import NO_TRAINING, HeldOut, tokenize_held_out
 from linearard_dist.data.sources import read_documents
 from linearard_dist.data.tokenization import DocumentTokenizer
-from linearard_dist.runs import token_cache
+from linearard_dist.runs import token_cache, token_preparation
 from linearard_dist.runs.folder import RunFolder
 from tests.support import tiny
 
@@ -66,7 +66,7 @@ def recipe_of(output, data, *stages, **keys):
 def start(recipe, tokenizer=None, held_out=0, vocab=VOCAB, crash=False):
     """What rank 0 does at a start, and a step's progress. With `crash`, it dies before it has saved the text."""
     run = RunFolder(recipe.output)
-    cache = token_cache.prepare(run, recipe, tokenizer, vocab, held_out)
+    cache = token_preparation.prepare(run, recipe, tokenizer, vocab, held_out)
     run.create()
     run.record_start(recipe, cache.fingerprint, "", "float32")
     if not crash:

@@ -12,7 +12,7 @@ from linearard_dist.extend.resolve import resolve
 from linearard_dist.extend.sampling import ModelSampler
 from linearard_dist.extend.synthetic import SyntheticGenerator
 from linearard_dist.parallel.hardware import Hardware
-from linearard_dist.runs import token_cache
+from linearard_dist.runs import token_preparation
 from linearard_dist.runs.folder import RunFolder
 from tests.data.helpers import CHATML, chat_tokenizer
 from tests.support import tiny
@@ -83,5 +83,5 @@ def test_a_corpus_that_stays_empty_is_left_out_and_a_tiny_one_needs_no_held_out_
     recipe = resolved(assets, tmp_path, auto={"tokens": "8k"})
     assert list(recipe.data.corpora) == ["source", "auto-code", "auto-text"]
     assert "no usable text for auto-quiz" in caplog.text
-    cache = token_cache.prepare(RunFolder(tmp_path), recipe, tiny.tokenizer(), 301, held_out_tokens=500)
+    cache = token_preparation.prepare(RunFolder(tmp_path), recipe, tiny.tokenizer(), 301, held_out_tokens=500)
     assert list(cache.held_out) == ["source"]

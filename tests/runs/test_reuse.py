@@ -15,7 +15,7 @@ from linearard_dist.extend.sampling_pool import SamplingPool
 from linearard_dist.models import hub
 from linearard_dist.parallel.hardware import Hardware
 from linearard_dist.planning.planner import make_plan
-from linearard_dist.runs import reuse, token_cache
+from linearard_dist.runs import reuse, token_preparation
 from linearard_dist.runs.folder import RunFolder
 from linearard_dist.training.job_evaluation import JobEvaluation
 from tests.evaluation.test_keeping import ONE_INFO, ONE_RANK
@@ -108,7 +108,7 @@ def test_scores_are_measured_once_and_each_run_keeps_its_own_copy(assets, tmp_pa
         """Return the models that the job measures before it trains."""
         recipe = assets.recipe(tmp_path / name, *overrides, eval=EVAL)
         run = RunFolder(recipe.output)
-        token_cache.prepare(run, recipe, tiny.tokenizer(), 301, 500).save(run)
+        token_preparation.prepare(run, recipe, tiny.tokenizer(), 301, 500).save(run)
         run.record_start(recipe, "data", "model", "float32")
         loaded.clear()
         JobEvaluation(make_plan(recipe, 1, CPU), ONE_RANK, run, ONE_INFO).before()

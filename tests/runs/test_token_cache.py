@@ -7,7 +7,8 @@ import pytest
 
 from linearard_dist.errors import InputError
 from linearard_dist.runs.folder import RunFolder
-from linearard_dist.runs.token_cache import load_held_out, prepare
+from linearard_dist.runs.token_cache import load_held_out
+from linearard_dist.runs.token_preparation import prepare
 from tests.data.helpers import (
     VOCAB,
     chat_tokenizer,
