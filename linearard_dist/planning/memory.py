@@ -86,6 +86,8 @@ class MemoryModel:
         # With resident weights, the gradients are reduced only when the backward pass has ended.
         gradients = local_trainable * self.layout.students * self.itemsize if self.resident else 0
         activations = self._activations(batch_spec, objective, micro_batch, recompute)
+        if self.tune.method == "full":  # its gradients can grow faster than the backward pass frees activations
+            activations += gradients
         return self._weights_and_optimizer() + max(update, gradients, activations)
 
     def offloaded_bytes(self, batch_spec: BatchSpec, micro_batch: int, recompute: Recompute) -> int:
@@ -173,7 +175,8 @@ class MemoryModel:
             elements += len(spec.projections) * self.tune.rank
             if self.tune.dropout:  # each adapter saves an input of its own and a mask, in place of one shared input
                 elements += len(spec.projections) * spec.width * (1 + 1 / self.itemsize) - spec.width
-        if not self.resident:  # ZeRO-3's linear layers save their inputs, even when they are frozen
+        # A trained linear layer saves its input. ZeRO-3's do so even when they are frozen.
+        if self.tune.method == "full" or not self.resident:
             elements += spec.width + architecture.mlp_width
             if self.layout.sequence > 1:
                 elements += spec.heads * spec.head_dim

@@ -28,7 +28,8 @@ from linearard_dist.planning.shared_passes import share_passes
 from linearard_dist.planning.zero_config import for_layout, offload_device, read_zero_config
 
 USABLE_SHARE = 0.85  # of a device; the rest is for the CUDA context, NCCL and fragmentation
-RESIDENT_SHARE = 0.3  # of the budget, that unsharded frozen weights may take
+RESIDENT_SHARE = 0.3  # of the budget, that unsharded weights may take
+FULL_TUNING_BYTES = 24  # what a resident parameter takes if it is trained: its copies, its gradient and Adam's state
 MICRO_BATCH_TOKENS = 32768  # per rank; more gains no speed
 TEACHER_PREMIUM = 0.1  # how much slower dedicated teacher ranks may be, and still be preferred
 
@@ -97,13 +98,12 @@ def _candidate_plans(recipe: Recipe, size: int, hardware: Hardware, spec: ModelS
         parameters = spec.parameters
         if local_teacher and spec.separate_teacher:
             parameters += spec.separate_teacher.parameters
-        model_is_small = on_gpu and parameters * dtype.itemsize <= RESIDENT_SHARE * budget
-        if recipe.tune.method == "full":
-            resident = False
-        elif recipe.memory.frozen == "auto" and not offload_device(zero_config, "param"):
-            resident = layout.students == 1 or model_is_small
-        else:
+        if recipe.memory.frozen != "auto" or offload_device(zero_config, "param"):
             resident = recipe.memory.frozen == "resident"
+        elif recipe.tune.method == "full":
+            resident = (layout.students == 1 or on_gpu) and parameters * FULL_TUNING_BYTES <= RESIDENT_SHARE * budget
+        else:
+            resident = layout.students == 1 or (on_gpu and parameters * dtype.itemsize <= RESIDENT_SHARE * budget)
         memory = MemoryModel(
             spec=spec,
             tune=recipe.tune,

@@ -4,6 +4,8 @@ ZeRO-3's hooks take the host about a millisecond a weight in every micro-batch, 
 for that. Where every student keeps full weights anyway, ZeRO-3 does not need to tell them apart.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -41,11 +43,10 @@ class FlatWeights(nn.Module):
 
     def __init__(self, owners: list[nn.Module], weights: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
-        locations = {
-            id(weight): (owner, attribute)
-            for owner in owners
-            for attribute, weight in owner.named_parameters(recurse=False)
-        }
+        locations = defaultdict(list)  # a tied weight has several
+        for owner in owners:
+            for attribute, weight in owner.named_parameters(recurse=False, remove_duplicate=False):
+                locations[id(weight)].append((owner, attribute))
         self._locations = {name: locations[id(weight)] for name, weight in weights.items()}
         self.flat_parameters: list[FlatParameter] = []
         for index, names in enumerate(_group_by_size(weights)):
@@ -54,20 +55,19 @@ class FlatWeights(nn.Module):
             self.flat_parameters.append(FlatParameter(flat, {name: weights[name].shape for name in names}))
             for name in names:
                 weights[name].data = flat.new_empty(0)  # the caller may still hold a reference
-                owner, attribute = self._locations[name]
-                delattr(owner, attribute)
+        self.release_views()
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
         """Set the views in the model, and return `compute()`."""
         for flat in self.flat_parameters:
             for name, view in flat.split(flat.parameter):
-                owner, attribute = self._locations[name]
-                setattr(owner, attribute, view)
+                for owner, attribute in self._locations[name]:
+                    setattr(owner, attribute, view)
         return compute()
 
     def release_views(self) -> None:
         """Call this after the backward pass, or the views would keep the values from before the update in memory."""
-        for owner, attribute in self._locations.values():
+        for owner, attribute in itertools.chain.from_iterable(self._locations.values()):
             delattr(owner, attribute)
 
 

@@ -133,6 +133,21 @@ def test_the_hours_agree_with_the_measured_steps(planned, case, job):
     assert describe.as_json(plan)["hours"] == pytest.approx(hours, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("shape", "gpus", "overrides", "resident"),
+    [
+        ("135m", 1, [], True),
+        ("135m", 8, [], True),
+        ("135m", 1, ["memory.frozen=sharded"], False),
+        ("1.7b", 1, [], False),
+        ("1.7b", 1, ["memory.frozen=resident"], True),
+    ],
+    ids=str,
+)
+def test_full_tuning_keeps_only_a_small_model_resident(planned, shape, gpus, overrides, resident):
+    assert planned(shape, 4096, 8, gpus, "tune={method: full}", *overrides).memory.resident == resident
+
+
 MIX = "stages.0.mix=[{seq_len: 4096, batch: 2}, {seq_len: 4096, loss: {lm: 1}}]"
 
 

@@ -164,7 +164,7 @@ def metrics_and_plan(recipe, flat_elements):
         return train(plan, CPU, one_trace=False)[1], plan.batch_plans[0].recompute
 
 
-@pytest.mark.parametrize("method", ["qkv", "lora"])
+@pytest.mark.parametrize("method", ["qkv", "lora", "full"])
 def test_neither_flat_parameters_nor_kept_attention_change_a_step(assets, tmp_path, on_both, method):
     def trained(frozen, short_of_memory, flat_elements=10**9):
         keys = ["parallel={teachers: 0, sequence: 1}", tiny.small_buckets(tmp_path), f"tune.method={method}"]
@@ -180,3 +180,19 @@ def test_neither_flat_parameters_nor_kept_attention_change_a_step(assets, tmp_pa
     plain = trained("sharded", -64)
     torch.testing.assert_close(trained("sharded", 64), plain, rtol=1e-5, atol=0)
     torch.testing.assert_close(trained("resident", 64, flat_elements=300), plain, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma3", "qwen3_moe"])
+def test_resident_full_tuning_trains_tied_weights_and_those_that_a_pass_leaves_out(assets, tmp_path, on_both, model):
+    first_layer = {"seq_len": 32, "batch": 2, "steps": 3, "lr": 1e-2, "loss": {"hidden": 1}, "layers": [0]}
+    whole_model = {"seq_len": 24, "batch": 2, "loss": {"lm": 1}}
+    stages = [first_layer | {"mix": [whole_model]}, first_layer, first_layer | whole_model]
+
+    def trained(frozen):
+        keys = ["parallel={teachers: 0, sequence: 1}", "tune.method=full", f"memory.frozen={frozen}"]
+        recipe = assets.recipe(tmp_path, *keys, model=model, stages=stages)
+        (metrics, how), _ = on_both(metrics_and_plan, [recipe, 300])
+        assert how.resident == (frozen == "resident")
+        return torch.tensor(metrics)
+
+    torch.testing.assert_close(trained("resident"), trained("sharded"), rtol=1e-5, atol=0)
